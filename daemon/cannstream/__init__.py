@@ -1,0 +1,1 @@
+"""Follows Ascend CANN profiler captures live and publishes task events."""

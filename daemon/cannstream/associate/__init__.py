@@ -1,0 +1,1 @@
+"""Turns records into tasks. No I/O, no clock and no asyncio."""

@@ -1,0 +1,1 @@
+"""Finds captures, follows their slices, and decodes records, names and clocks."""

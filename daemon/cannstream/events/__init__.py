@@ -1,0 +1,1 @@
+"""The event types, their encodings, and reading them back."""

@@ -1,0 +1,110 @@
+"""Many events of one type, in columns.
+
+A job repeats the same operators, so most of an event is the same as in thousands of others. That part is a `Form`,
+built and encoded once. What differs from one event to the next is a `Slot` in the form, filled from a column.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+VERSION = 1
+EVENT_TYPES = ("task", "hccl_op", "fusion_op", "capture", "api")
+DEFAULT_TYPES = tuple(name for name in EVENT_TYPES if name != "api")
+
+Ints = NDArray[np.int64]
+Fields = dict[str, Any]
+T = TypeVar("T")
+
+# What an id is made of, after its capture and type. A record never changes, so neither does its key.
+KEY = np.dtype([("place", ">u8"), ("check", ">u4"), ("number", ">u2")])
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Stands in a form for the value of the column with this name."""
+
+    column: str
+
+
+@dataclass(slots=True)
+class Form:
+    """An event's fields, less the common ones. Slots appear in the order of their table's columns."""
+
+    fields: Fields
+    encoded: dict[str, bytes] = field(default_factory=dict, compare=False)
+
+
+@dataclass(slots=True)
+class Piece:
+    """A value that many events share, such as a list of tensors."""
+
+    value: Any
+    encoded: bytes | None = field(default=None, compare=False)
+    encoding: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Choice(Generic[T]):
+    """A column of few distinct values: row `i` holds `values[index[i]]`. Some values may be unused."""
+
+    values: list[T]
+    index: Ints
+
+    def __getitem__(self, rows: Any) -> "Choice[T]":
+        return Choice(self.values, self.index[rows])
+
+    def spread(self, convert: Callable[[T], Any]) -> list[Any]:
+        """Each row's converted value, converting each distinct value once."""
+        converted = np.empty(len(self.values), object)
+        used = np.flatnonzero(np.bincount(self.index, minlength=len(self.values)))
+        converted[used] = np.fromiter((convert(self.values[at]) for at in used.tolist()), object, len(used))
+        rows: list[Any] = converted[self.index].tolist()
+        return rows
+
+    def totals(self, weights: Ints | None = None) -> Iterator[tuple[T, float]]:
+        """Each value in use, with its number of rows or the sum of its rows' weights."""
+        counts = np.bincount(self.index, minlength=len(self.values))
+        sums = counts if weights is None else np.bincount(self.index, weights, len(self.values))
+        return ((self.values[at], float(sums[at])) for at in np.flatnonzero(counts).tolist())
+
+
+Column = Ints | Choice[Piece]
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    """Events of one type from one capture. A row's cell means nothing if its form has no slot for it."""
+
+    type: str
+    keys: NDArray[np.void]
+    forms: Choice[Form]
+    columns: dict[str, Column]
+    # Figures for metrics that are not part of any event.
+    measures: dict[str, Ints] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: Any) -> "Table":
+        columns = {name: column[rows] for name, column in self.columns.items()}
+        measures = {name: measure[rows] for name, measure in self.measures.items()}
+        return Table(self.type, self.keys[rows], self.forms[rows], columns, measures)
+
+    def numbers(self, name: str) -> Ints:
+        column = self.columns[name]
+        assert not isinstance(column, Choice)
+        return column
+
+    def pieces(self, name: str) -> Choice[Piece]:
+        column = self.columns[name]
+        assert isinstance(column, Choice)
+        return column
+
+
+def present(**fields: Any) -> Fields:
+    """The fields that have a value. Events leave null fields out."""
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,1 @@
+"""Joins captures to sinks: the engine, checkpoints, the daemon and replay."""

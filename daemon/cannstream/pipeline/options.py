@@ -1,0 +1,33 @@
+"""What a user can set about the pipeline."""
+
+import socket
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cannstream.events.table import DEFAULT_TYPES
+
+
+class PipelineError(Exception):
+    """The command cannot go on. The message is one line for the user."""
+
+
+@dataclass(frozen=True, slots=True)
+class EventOptions:
+    encoding: str = "json"
+    types: tuple[str, ...] = DEFAULT_TYPES
+    node: str = field(default_factory=socket.gethostname)
+    labels: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class DaemonOptions:
+    watch: tuple[Path, ...]
+    state_dir: Path
+    # How long a task waits for the spans and details that follow it.
+    settle_ms: int = 100
+    # How long a capture with no end marker may be silent before it counts as ended.
+    silence_seconds: float = 600.0
+    # How long a finished capture's metrics stay, so that Prometheus sees their last values.
+    metrics_expiry_seconds: float = 300.0
+    # How long a stop waits for the sink.
+    drain_seconds: float = 10.0

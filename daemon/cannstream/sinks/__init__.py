@@ -1,0 +1,1 @@
+"""Delivers encoded events to standard output, a file or Kafka."""
