@@ -1,0 +1,85 @@
+"""A capture's data folder, written as the collector writes it: appends, slices, `.done` files and aging."""
+
+import os
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+
+SLICE_BYTES = 2 << 20
+
+
+def append(path: Path, data: bytes) -> None:
+    with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o640)) as file:
+        file.write(data)
+
+
+def mark_done(path: Path) -> None:
+    append(_done(path), f"filesize:{path.stat().st_size}\n".encode())
+
+
+def _done(path: Path) -> Path:
+    return path.with_name(f"{path.name}.done")
+
+
+@dataclass(slots=True)
+class _Series:
+    number: int = 0
+    # Of the open slice, with what is not yet on disk.
+    size: int = 0
+    unwritten: bytearray = field(default_factory=bytearray)
+
+
+class SliceFolder:
+    """Series of files called `<name>.slice_<n>`. What is given to one `add` stays in one slice."""
+
+    def __init__(self, path: Path, slice_bytes: int = SLICE_BYTES, storage_limit: int | None = None) -> None:
+        path.mkdir(0o750)
+        self._path = path
+        self._slice_bytes = slice_bytes
+        self._storage_limit = storage_limit
+        self._series: dict[str, _Series] = {}
+        self._stored = 0
+        self._deletable: deque[tuple[Path, int]] = deque()
+
+    def add(self, name: str, data: bytes) -> None:
+        series = self._series.setdefault(name, _Series())
+        series.unwritten += data
+        series.size += len(data)
+        self._stored += len(data)
+        if series.size >= self._slice_bytes:
+            self._close(name, series)
+
+    def flush(self) -> None:
+        for name, series in self._series.items():
+            self._write(name, series)
+
+    def close_slices(self) -> None:
+        """Finish every open slice. What is added later begins new ones."""
+        for name, series in self._series.items():
+            if series.size:
+                self._close(name, series)
+
+    def _slice(self, name: str, series: _Series) -> Path:
+        return self._path / f"{name}.slice_{series.number}"
+
+    def _write(self, name: str, series: _Series) -> None:
+        if series.unwritten:
+            append(self._slice(name, series), bytes(series.unwritten))
+            series.unwritten.clear()
+
+    def _close(self, name: str, series: _Series) -> None:
+        self._write(name, series)
+        path = self._slice(name, series)
+        mark_done(path)
+        if name.startswith("aging."):
+            self._deletable.append((path, series.size))
+        series.number += 1
+        series.size = 0
+        self._age()
+
+    def _age(self) -> None:
+        while self._storage_limit is not None and self._deletable and self._stored > self._storage_limit // 2:
+            path, size = self._deletable.popleft()
+            path.unlink()
+            _done(path).unlink()
+            self._stored -= size
