@@ -13,6 +13,10 @@ class SinkError(Exception):
     """The sink cannot go on. The message is one line for the user."""
 
 
+class PipeClosed(SinkError):
+    """Whoever read the output has gone, as `head` does."""
+
+
 @dataclass(frozen=True, slots=True)
 class Parcel:
     """Encoded events of one type from one capture. JSON events have no line end."""

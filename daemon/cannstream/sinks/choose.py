@@ -1,0 +1,79 @@
+"""Turns the value of `--sink` into a sink."""
+
+import errno
+import fcntl
+import logging
+import os
+import re
+import stat
+from pathlib import Path
+
+from cannstream.events.broker import BrokerError, KafkaOptions, parse_address
+from cannstream.sinks.base import Sink, SinkError
+from cannstream.sinks.stream import StreamSink
+from cannstream.sinks.tail import ForeignFile, mend
+
+log = logging.getLogger(__name__)
+
+_CHOICES = "use -, a file name or kafka://HOST:PORT/TOPIC"
+_SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9+._-]*(?=:/)|(?i:kafka)(?=:))")
+
+
+def open_sink(target: str, encoding: str, *, append: bool, kafka: KafkaOptions) -> Sink:
+    """A sink that is not yet started. A file is opened at once, and emptied unless `append` is set."""
+    if scheme := _SCHEME.match(target):
+        if scheme[1].lower() != "kafka":
+            raise SinkError(f"there is no sink for {scheme[1]}:// addresses; {_CHOICES}")
+        return _open_kafka(target, encoding, kafka)
+    if not target.strip() or "\0" in target:
+        raise SinkError(f"{target!r} is not a sink; {_CHOICES}")
+    to_stdout = target in ("-", "/dev/stdout")
+    name = "standard output" if to_stdout else repr(target)
+    try:
+        if to_stdout:
+            return StreamSink(name, os.dup(1), encoding)
+        path = Path(os.path.expanduser(target))
+        if path.is_fifo():
+            return StreamSink(name, lambda: os.open(path, os.O_WRONLY), encoding)
+        return StreamSink(name, _open_file(path, encoding, append), encoding)
+    except OSError as error:
+        raise SinkError(f"cannot write to {name}: {error.strerror}") from None
+    except ForeignFile as error:
+        raise SinkError(f"cannot append to {name}: {error}") from None
+
+
+def _open_kafka(url: str, encoding: str, options: KafkaOptions) -> Sink:
+    try:
+        address = parse_address(url)
+        # Importing aiokafka takes time and memory that the other sinks need not pay.
+        from cannstream.sinks.kafka import KafkaSink
+
+        return KafkaSink(address, encoding, options)
+    except BrokerError as error:
+        raise SinkError(str(error)) from None
+
+
+def _open_file(path: Path, encoding: str, append: bool) -> int:
+    access = os.O_RDWR if append else os.O_WRONLY
+    descriptor = os.open(path, access | os.O_CREAT | os.O_APPEND | os.O_NOCTTY, 0o666)
+    try:
+        if stat.S_ISREG(os.fstat(descriptor).st_mode):
+            _lock(descriptor)
+            if not append:
+                os.ftruncate(descriptor, 0)
+            elif cut := mend(descriptor, encoding):
+                log.warning("cut a half-written event (%d bytes) off the end of %r", cut, str(path))
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _lock(descriptor: int) -> None:
+    """Keeps a second writer from taking the first one's write in progress for a torn event."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise OSError(errno.EBUSY, "another process is writing to it") from None
+    except OSError as error:
+        log.debug("this file system has no locks: %s", error.strerror)

@@ -1,0 +1,153 @@
+"""Writes events to standard output, a file or a pipe.
+
+A thread of its own does the writing, on a bare descriptor, so a reader that stops holds up neither the event loop nor
+the exit of the process.
+"""
+
+import asyncio
+import contextlib
+import errno
+import os
+import queue
+import select
+import stat
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from cannstream.sinks.base import Parcel, PipeClosed, SinkError
+from cannstream.sinks.queued import QueuedSink, Receipt
+
+RETRY_SECONDS = 0.5
+BLOCKED_SECONDS = 5.0
+_CLOSE_SECONDS = 1.5
+# Each write costs the thread a wait for the interpreter lock, so small parcels go out together.
+_GATHER_BYTES = 4 << 20
+_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class StreamSink(QueuedSink):
+    def __init__(self, name: str, output: int | Callable[[], int], encoding: str) -> None:
+        """Takes over the descriptor `output`. Give a function instead where opening may block."""
+        super().__init__()
+        self._name = name
+        self._output = output
+        self._is_file = isinstance(output, int) and stat.S_ISREG(os.fstat(output).st_mode)
+        self._ending = b"\n" if encoding == "json" else b""
+        self._queue: queue.SimpleQueue[tuple[Parcel, Receipt] | None] = queue.SimpleQueue()
+        self._closing = threading.Event()
+        self._finished = asyncio.Event()
+        self._busy_since: float | None = None
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._watcher = asyncio.create_task(self._watch())
+        threading.Thread(target=self._run, name="sink", daemon=True).start()
+
+    async def sync(self) -> None:
+        self._raise_if_failed()
+        if self._is_file and isinstance(self._output, int) and not self._closing.is_set():
+            try:
+                await asyncio.to_thread(os.fsync, self._output)
+            except OSError as error:
+                # The kernel forgets the pages that it failed to write, so a second try would prove nothing.
+                self._fail(SinkError(f"cannot save {self._name} to disk: {error.strerror}"))
+                self._raise_if_failed()
+
+    async def close(self) -> None:
+        if self._closing.is_set():
+            return
+        self._closing.set()
+        self._queue.put(None)
+        if self._watcher:
+            self._watcher.cancel()
+            try:
+                await asyncio.wait_for(self._finished.wait(), _CLOSE_SECONDS)
+            except TimeoutError:
+                return  # The thread is still using the descriptor.
+        if isinstance(self._output, int):
+            os.close(self._output)
+
+    def _enqueue(self, parcel: Parcel, receipt: Receipt) -> None:
+        self._queue.put((parcel, receipt))
+
+    async def _watch(self) -> None:
+        blocked = f"{self._name} is not taking data"
+        while True:
+            await asyncio.sleep(BLOCKED_SECONDS / 10)
+            since = self._busy_since
+            if self.stats.problem in (None, blocked):
+                # Not logged: a pager does this to its writer all the time.
+                self.stats.problem = blocked if since and time.monotonic() - since > BLOCKED_SECONDS else None
+
+    def _written(self, receipts: list[Receipt]) -> None:
+        if not self._error:
+            self._recovered()
+        for receipt in receipts:
+            self._settle(receipt, receipt.events, receipt.bytes)
+
+    # The rest runs in the thread.
+
+    def _run(self) -> None:
+        try:
+            if not isinstance(self._output, int):
+                self._busy_since = time.monotonic()
+                self._output = self._output()
+            while self._write_next(self._output):
+                pass
+        except BrokenPipeError:
+            self._tell(self._fail, PipeClosed(f"{self._name} was closed by its reader"))
+        except OSError as error:
+            self._tell(self._fail, SinkError(f"cannot write to {self._name}: {error.strerror}"))
+        except Exception as error:
+            self._tell(self._fail, SinkError(f"cannot write to {self._name}: {error!r}"))
+        finally:
+            self._tell(self._finished.set)
+
+    def _write_next(self, descriptor: int) -> bool:
+        self._busy_since = None
+        events: list[bytes] = []
+        receipts: list[Receipt] = []
+        size = 0
+        while not receipts or (size < _GATHER_BYTES and not self._queue.empty()):
+            item = self._queue.get()
+            if item is None or self._closing.is_set():
+                return False
+            parcel, receipt = item
+            events += parcel.events
+            receipts.append(receipt)
+            size += receipt.bytes
+        self._busy_since = time.monotonic()
+        if not self._write(descriptor, memoryview(self._ending.join([*events, b""]))):
+            return False
+        self._tell(self._written, receipts)
+        return True
+
+    def _write(self, descriptor: int, data: memoryview) -> bool:
+        """Whether all was written before the sink closed. A file keeps all of the data or none."""
+        done = 0
+        while done < len(data):
+            try:
+                done += os.write(descriptor, data[done:])
+            except BlockingIOError:
+                # Whoever shares the descriptor has made it non-blocking.
+                writable = select.poll()
+                writable.register(descriptor, select.POLLOUT)
+                writable.poll()
+            except OSError as error:
+                if self._is_file and done:
+                    os.ftruncate(descriptor, os.lseek(descriptor, -done, os.SEEK_CUR))
+                    done = 0
+                if error.errno not in _OUT_OF_SPACE:
+                    raise
+                self._tell(self._stalled, f"cannot write to {self._name}: {error.strerror}")
+                if self._closing.wait(RETRY_SECONDS):
+                    return False
+        return True
+
+    def _tell(self, callback: Callable[..., None], *arguments: Any) -> None:
+        # A blocked thread can outlive the loop.
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(callback, *arguments)
