@@ -1,0 +1,76 @@
+"""Every metric's name, type, labels and meaning. docs/metrics.md has the same table."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    name: str
+    type: Literal["counter", "gauge", "histogram"]
+    labels: tuple[str, ...]
+    help: str
+
+
+CATALOG: list[Spec] = []
+
+
+def _metric(name: str, labels: str, help: str, type: Literal["gauge", "histogram"] = "gauge") -> Spec:
+    spec = Spec(f"cannstream_{name}", "counter" if name.endswith("_total") else type, tuple(labels.split()), help)
+    CATALOG.append(spec)
+    return spec
+
+
+TASKS = _metric("tasks_total", "capture device kind task_type", "Tasks that the host submitted.")
+LAUNCHES = _metric("launches_total", "capture op_type", "Kernel launches.")
+LAUNCH_SECONDS = _metric("launch_seconds_total", "capture op_type", "Host time spent launching kernels.")
+ACL_CALLS = _metric("acl_calls_total", "capture call sync", "ACL calls that returned.")
+ACL_SECONDS = _metric("acl_call_seconds_total", "capture call sync", "Host time spent in ACL calls that returned.")
+COLLECTIVES = _metric("collectives_total", "capture group op_type", "Collectives that the host launched.")
+COLLECTIVE_BYTES = _metric("collective_bytes_total", "capture group op_type", "Payload of the collectives launched.")
+TRANSFERS = _metric("transfers_total", "capture group link transport", "HCCL tasks that move data.")
+TRANSFER_BYTES = _metric("transfer_bytes_total", "capture group link transport", "Bytes that HCCL tasks move.")
+LAG = _metric("lag_seconds", "capture", "Time since the oldest unpublished record was first seen on disk.")
+BACKLOG = _metric("backlog_bytes", "capture", "Bytes on disk whose events are not yet published.")
+
+CAPTURES = _metric("captures", "state", "Captures now in each state.")
+RECORDS = _metric("records_read_total", "tag", "Profiler records read.")
+ORPHANS = _metric("orphan_records_total", "tag", "Detail records that no span holds.")
+READ_BYTES = _metric("read_bytes_total", "", "Bytes read from profiler files.")
+UNKNOWN_FILES = _metric("unknown_files_total", "", "Profiler files passed over because their tag is not known.")
+EVENTS = _metric("events_total", "type", "Events sent for the first time.")
+REVISIONS = _metric("event_revisions_total", "type", "Events sent again because a late record changed them.")
+RETRACTIONS = _metric("event_retractions_total", "type", "Events withdrawn.")
+LOSSES = _metric("losses_total", "reason", "Times that profiler data was lost.")
+LOST_BYTES = _metric("lost_bytes_total", "reason", "Bytes of profiler data lost, where the size is known.")
+CAPTURE_ERRORS = _metric("capture_errors_total", "", "Times that a capture or a folder could not be read.")
+CHECKPOINT_ERRORS = _metric("checkpoint_errors_total", "", "Times that a checkpoint could not be loaded or saved.")
+
+SINK_UP = _metric("sink_up", "", "1 while the sink delivers, 0 while it is stalled.")
+SINK_EVENTS = _metric("sink_events_total", "", "Events that the sink delivered, revisions included.")
+SINK_BYTES = _metric("sink_bytes_total", "", "Bytes of events that the sink delivered, before compression.")
+SINK_PENDING = _metric("sink_pending_bytes", "", "Bytes of events that wait for the sink's acknowledgement.")
+SINK_FAILURES = _metric("sink_failures_total", "", "Attempts to deliver that failed.")
+SINK_OVERSIZE = _metric("sink_oversize_events_total", "", "Events dropped as too large for the sink.")
+PUBLISH_LATENCY = _metric(
+    "publish_latency_seconds", "", "Time from handing a batch to the sink until its acknowledgement.", "histogram"
+)
+
+READY = _metric("ready", "", "1 while /readyz passes, else 0.")
+TURN_AGE = _metric("last_turn_age_seconds", "", "Time since the main loop last turned.")
+BUILD = _metric("build_info", "version", "Always 1. The label gives the release.")
+
+# Prometheus itself gives `le` and `quantile` a meaning.
+RESERVED_LABELS = frozenset({"le", "quantile"}.union(*(spec.labels for spec in CATALOG)))
+
+
+def check_label_name(name: str) -> None:
+    """Raise `ValueError`, with one line for the user, unless an operator may give a label this name."""
+    if not re.fullmatch(r"(?!__)[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError(
+            f"label name {name!r} must be ASCII letters, digits and underscores, "
+            "and may not start with a digit or two underscores"
+        )
+    if name in RESERVED_LABELS:
+        raise ValueError(f"label name {name!r} is taken by the metrics, as are: {', '.join(sorted(RESERVED_LABELS))}")

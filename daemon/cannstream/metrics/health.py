@@ -1,0 +1,41 @@
+"""Whether the daemon is alive and ready, worked out from any thread at the moment of asking."""
+
+import time
+from typing import Protocol
+
+from cannstream.metrics.progress import Pulse
+
+STALL_SECONDS = 60
+
+
+class SinkFigures(Protocol):
+    """What metrics and health checks read of a sink's running figures."""
+
+    events: int
+    bytes: int
+    pending_bytes: int
+    failures: int
+    oversize_events: int
+    problem: str | None
+
+
+class Health:
+    def __init__(self, pulse: Pulse, sink_stats: SinkFigures) -> None:
+        self._pulse = pulse
+        self._sink_stats = sink_stats
+        self._started = time.monotonic()
+
+    def turn_age(self) -> float:
+        """Seconds since the last turn, or since the start for a daemon that has yet to turn."""
+        last_turn = self._pulse.last_turn
+        return time.monotonic() - (self._started if last_turn is None else last_turn)
+
+    def why_not_alive(self) -> list[str]:
+        age = self.turn_age()
+        return [f"stalled: the main loop has not turned for {age:.0f} s"] if age >= STALL_SECONDS else []
+
+    def why_not_ready(self) -> list[str]:
+        reasons = [*self.why_not_alive(), *self._pulse.problems.copy().values()]
+        if (problem := self._sink_stats.problem) is not None:
+            reasons.append(problem)
+        return reasons

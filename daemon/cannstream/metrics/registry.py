@@ -1,0 +1,182 @@
+"""The daemon's metrics, built at scrape time so that nothing stale lingers.
+
+The pipeline calls in from the event loop's thread, and scrapes come from others.
+"""
+
+import threading
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
+from importlib.metadata import version
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from cannstream.events.table import EVENT_TYPES, Table
+from cannstream.metrics import catalog
+from cannstream.metrics.catalog import Spec, check_label_name
+from cannstream.metrics.health import Health, SinkFigures
+from cannstream.metrics.progress import Backlog, Totals
+from cannstream.metrics.tally import OTHER, Key, label_value
+from cannstream.metrics.workload import Workload
+
+__all__ = ["CaptureMetrics", "Metrics", "check_label_name"]
+
+MAX_CAPTURES = 64
+PUBLISH_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
+LOSS_REASONS = ("deleted", "damaged", "limit")
+CAPTURE_STATES = ("open", "waiting", "finished", "unreadable")
+
+Sample = tuple[Spec, Key, float]
+
+
+class CaptureMetrics:
+    def __init__(self, name: str, label: str, workload: Workload) -> None:
+        self.backlog = Backlog()
+        self.name = name
+        # The name, or `other` while too many captures have series.
+        self.label = label
+        self.workload = workload
+
+    def observe(self, table: Table) -> None:
+        """Count events. Pass each one once, and never its revisions."""
+        self.workload.observe(table)
+
+
+class Metrics(Collector):
+    def __init__(self, totals: Totals, sink_stats: SinkFigures, labels: dict[str, str]) -> None:
+        for name in labels:
+            check_label_name(name)
+        self._totals = totals
+        self._sink_stats = sink_stats
+        self._labels = {name: value.encode(errors="backslashreplace").decode() for name, value in labels.items()}
+        self._version = version("cannstream")
+        self._process = ProcessCollector(registry=None)
+        self._lock = threading.Lock()
+        self._captures: dict[str, CaptureMetrics] = {}
+        # Captures with one label share counters, so that their sum does not fall when one of them expires.
+        self._workloads: dict[str, Workload] = {}
+        self._users: Counter[str] = Counter()
+        self._crowded_out: dict[str, CaptureMetrics] = {}
+        self._publish_counts = [0] * (len(PUBLISH_BUCKETS) + 1)
+        self._publish_seconds = 0.0
+        # Set by the server.
+        self.health: Health | None = None
+        self.registry = CollectorRegistry(auto_describe=True)
+        self.registry.register(self)
+
+    def open_capture(self, capture_id: str, name: str) -> CaptureMetrics:
+        with self._lock:
+            if capture_id not in self._captures:
+                name = label_value(name)
+                label = name if self._has_room(name) else OTHER
+                capture = self._captures[capture_id] = CaptureMetrics(name, label, self._join(label))
+                if label != name:
+                    self._crowded_out[capture_id] = capture
+            return self._captures[capture_id]
+
+    def expire(self, capture_id: str) -> None:
+        """Drop a capture's series, unless another capture has the same name."""
+        with self._lock:
+            if capture := self._captures.pop(capture_id, None):
+                self._crowded_out.pop(capture_id, None)
+                self._leave(capture.label)
+                self._admit_waiting()
+
+    def observe_publish(self, seconds: float) -> None:
+        with self._lock:
+            self._publish_counts[bisect_left(PUBLISH_BUCKETS, seconds)] += 1
+            self._publish_seconds += seconds
+
+    def render(self) -> bytes:
+        """A scrape, in Prometheus's text format."""
+        return generate_latest(self.registry)
+
+    def collect(self) -> Iterator[Metric]:
+        families = {spec.name: _family(spec) for spec in catalog.CATALOG if spec is not catalog.PUBLISH_LATENCY}
+        for spec, key, value in (*self._capture_samples(), *self._daemon_samples()):
+            families[spec.name].add_metric(key, value)
+        for family in (*families.values(), self._publish_latency(), *self._process.collect()):
+            for sample in family.samples:
+                sample.labels.update(self._labels)
+            yield family
+
+    def _has_room(self, name: str) -> bool:
+        return name in self._workloads or len(self._workloads) - (OTHER in self._workloads) < MAX_CAPTURES
+
+    def _join(self, label: str) -> Workload:
+        if label not in self._workloads:
+            self._workloads[label] = Workload()
+        self._users[label] += 1
+        return self._workloads[label]
+
+    def _leave(self, label: str) -> None:
+        self._users[label] -= 1
+        if not self._users[label]:
+            del self._users[label], self._workloads[label]
+
+    def _admit_waiting(self) -> None:
+        """Oldest first, so that a long job gets its own series however many short ones come and go."""
+        while self._crowded_out:
+            capture_id, capture = next(iter(self._crowded_out.items()))
+            if not self._has_room(capture.name):
+                return
+            del self._crowded_out[capture_id]
+            self._leave(OTHER)
+            capture.label, capture.workload = capture.name, self._join(capture.name)
+
+    def _capture_samples(self) -> Iterator[Sample]:
+        with self._lock:
+            workloads = self._workloads.copy()
+            backlogs: dict[str, list[Backlog]] = {label: [] for label in workloads}
+            for capture in self._captures.values():
+                backlogs[capture.label].append(capture.backlog)
+        for label, workload in workloads.items():
+            yield catalog.LAG, (label,), max(backlog.lag_seconds for backlog in backlogs[label])
+            yield catalog.BACKLOG, (label,), sum(backlog.bytes for backlog in backlogs[label])
+            for spec, key, value in workload.samples():
+                yield spec, (label, *key), value
+
+    def _daemon_samples(self) -> Iterator[Sample]:
+        totals, sink = self._totals, self._sink_stats
+        for spec, counts, always in (
+            (catalog.CAPTURES, totals.captures, CAPTURE_STATES),
+            (catalog.RECORDS, totals.records, ()),
+            (catalog.ORPHANS, totals.orphans, ()),
+            (catalog.EVENTS, totals.events, EVENT_TYPES),
+            (catalog.REVISIONS, totals.revisions, EVENT_TYPES),
+            (catalog.RETRACTIONS, totals.retractions, EVENT_TYPES),
+            (catalog.LOSSES, totals.losses, LOSS_REASONS),
+            (catalog.LOST_BYTES, totals.lost_bytes, LOSS_REASONS),
+        ):
+            # A series that starts at 0 lets increase() see its first step. `dict.copy` is atomic.
+            for key, count in (dict.fromkeys(always, 0) | dict.copy(counts)).items():
+                yield spec, (key,), count
+        yield catalog.READ_BYTES, (), totals.bytes_read
+        yield catalog.UNKNOWN_FILES, (), totals.unknown_files
+        yield catalog.CAPTURE_ERRORS, (), totals.capture_errors
+        yield catalog.CHECKPOINT_ERRORS, (), totals.checkpoint_errors
+        yield catalog.SINK_UP, (), sink.problem is None
+        yield catalog.SINK_EVENTS, (), sink.events
+        yield catalog.SINK_BYTES, (), sink.bytes
+        yield catalog.SINK_PENDING, (), sink.pending_bytes
+        yield catalog.SINK_FAILURES, (), sink.failures
+        yield catalog.SINK_OVERSIZE, (), sink.oversize_events
+        yield catalog.BUILD, (self._version,), 1
+        if health := self.health:
+            yield catalog.READY, (), not health.why_not_ready()
+            yield catalog.TURN_AGE, (), health.turn_age()
+
+    def _publish_latency(self) -> Metric:
+        with self._lock:
+            counts, seconds = list(accumulate(self._publish_counts)), self._publish_seconds
+        buckets = list(zip([*map(str, PUBLISH_BUCKETS), "+Inf"], counts, strict=True))
+        spec = catalog.PUBLISH_LATENCY
+        return HistogramMetricFamily(spec.name, spec.help, buckets, seconds)
+
+
+def _family(spec: Spec) -> CounterMetricFamily | GaugeMetricFamily:
+    family = CounterMetricFamily if spec.type == "counter" else GaugeMetricFamily
+    return family(spec.name, spec.help, labels=spec.labels)

@@ -1,0 +1,102 @@
+"""Serves /metrics, /healthz and /readyz from threads, so that they answer even when the event loop is stuck."""
+
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
+from socketserver import ThreadingTCPServer
+from typing import Any
+
+from prometheus_client import MetricsHandler
+
+from cannstream.metrics.health import Health, SinkFigures
+from cannstream.metrics.progress import Pulse
+from cannstream.metrics.registry import Metrics
+
+CLIENT_TIMEOUT_SECONDS = 10
+MAX_CONNECTIONS = 32
+
+
+@contextmanager
+def serve(host: str, port: int, metrics: Metrics, pulse: Pulse, sink_stats: SinkFigures) -> Iterator[int]:
+    """Serve while the block runs, and give the port. Raises `OSError` if it cannot bind."""
+    health = metrics.health = Health(pulse, sink_stats)
+    with _Server(host, port, metrics, health) as server:
+        thread = threading.Thread(target=server.serve_forever, args=(0.2,), name="metrics", daemon=True)
+        thread.start()
+        try:
+            yield server.socket.getsockname()[1]
+        finally:
+            server.shutdown()
+            thread.join()
+
+
+class _Server(ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self, host: str, port: int, metrics: Metrics, health: Health) -> None:
+        self.metrics = metrics
+        self.health = health
+        self._clients: list[socket.socket] = []
+        self._clients_lock = threading.Lock()
+        try:
+            found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        except UnicodeError as error:
+            raise OSError(f"{host!r} is not a host name") from error
+        self.address_family, _, _, _, address = found[0]
+        super().__init__(address, _Handler)  # type: ignore[arg-type]
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        # Hang up on the oldest: slow clients must neither use up descriptors nor keep a probe out.
+        with self._clients_lock:
+            self._clients.append(request)
+            if len(self._clients) > MAX_CONNECTIONS:
+                with suppress(OSError):
+                    self._clients.pop(0).shutdown(socket.SHUT_RDWR)
+        super().process_request(request, client_address)
+
+    def shutdown_request(self, request: Any) -> None:
+        with self._clients_lock, suppress(ValueError):
+            self._clients.remove(request)
+        super().shutdown_request(request)
+
+
+class _Handler(MetricsHandler):
+    server: _Server
+    timeout = CLIENT_TIMEOUT_SECONDS
+
+    def handle(self) -> None:
+        with suppress(ConnectionError):
+            super().handle()
+
+    def do_GET(self) -> None:
+        match self.path.partition("?")[0]:
+            case "/metrics":
+                self.registry = self.server.metrics.registry
+                super().do_GET()
+            case "/healthz":
+                self._verdict(self.server.health.why_not_alive())
+            case "/readyz":
+                self._verdict(self.server.health.why_not_ready())
+            case _:
+                self._answer(HTTPStatus.NOT_FOUND, ["not found: try /metrics, /healthz or /readyz"])
+
+    def _verdict(self, reasons: list[str]) -> None:
+        self._answer(HTTPStatus.SERVICE_UNAVAILABLE if reasons else HTTPStatus.OK, reasons or ["ok"])
+
+    def _answer(self, status: HTTPStatus, lines: list[str]) -> None:
+        body = "".join(f"{_printable(line)}\n" for line in lines).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "text/plain; charset=utf-8")
+        self.send_header("X-Content-Type-Options", "nosniff")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+def _printable(text: str) -> str:
+    """A reason can quote a job's folder name, and ends up on an operator's terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,0 +1,90 @@
+"""What a job did, counted from its events. Python runs once for each distinct form, and NumPy for the rows."""
+
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+
+from cannstream.events.table import Table
+from cannstream.metrics import catalog
+from cannstream.metrics.catalog import Spec
+from cannstream.metrics.tally import Key, Tally
+
+UNKNOWN = "unknown"
+NS_PER_SECOND = 1e9
+
+
+def synchronizes(call: str) -> bool:
+    """Whether this ACL call waits for the device to finish earlier work."""
+    return "Synchronize" in call or call.endswith("WithDevSync")
+
+
+class Workload:
+    """The counters under one value of the `capture` label. One thread may observe while others take samples."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._tasks = Tally(catalog.TASKS, limit=256, kept="kind")
+        self._launches = Tally(catalog.LAUNCHES, catalog.LAUNCH_SECONDS, limit=256)
+        self._calls = Tally(catalog.ACL_CALLS, catalog.ACL_SECONDS, limit=256, kept="sync")
+        self._collectives = Tally(catalog.COLLECTIVES, catalog.COLLECTIVE_BYTES, limit=128)
+        self._transfers = Tally(catalog.TRANSFERS, catalog.TRANSFER_BYTES, limit=128)
+        self.tallies = (self._tasks, self._launches, self._calls, self._collectives, self._transfers)
+
+    def observe(self, table: Table) -> None:
+        if not len(table):
+            return
+        with self._lock:
+            if table.type == "task":
+                self._count_tasks(table)
+            elif table.type == "hccl_op":
+                self._count_collectives(table)
+            elif table.type == "api":
+                self._count_calls(table)
+
+    def samples(self) -> Iterator[tuple[Spec, Key, float]]:
+        with self._lock:
+            copied = [(tally.specs, key, row.copy()) for tally in self.tallies for key, row in tally.rows.items()]
+        for specs, key, row in copied:
+            for spec, value in zip(specs, row, strict=True):
+                yield spec, key, value
+
+    def _count_tasks(self, table: Table) -> None:
+        forms = table.forms
+        communicates = False
+        for (form, tasks), (_, launches), (_, launch_ns) in zip(
+            forms.totals(),
+            forms.totals(table.measures["launches"]),
+            forms.totals(table.measures["launch_ns"]),
+            strict=True,
+        ):
+            fields = form.fields
+            device = str(fields.get("device_id", UNKNOWN))
+            self._tasks.add((device, fields["kind"], fields.get("task_type", UNKNOWN)), tasks)
+            if (launches or launch_ns) and "compute" in fields:
+                self._launches.add((fields["compute"].get("op_type", UNKNOWN),), launches, launch_ns / NS_PER_SECOND)
+            communicates = communicates or "hccl" in fields
+        if communicates:
+            self._count_transfers(table)
+
+    def _count_transfers(self, table: Table) -> None:
+        has_slot = np.array(["hccl" in form.fields for form in table.forms.values])
+        for piece, tasks in table.pieces("hccl")[has_slot[table.forms.index]].totals():
+            hccl = piece.value
+            if hccl and hccl.get("bytes"):
+                key = (hccl.get("group", UNKNOWN), hccl.get("link", UNKNOWN), hccl.get("transport", UNKNOWN))
+                self._transfers.add(key, tasks, tasks * hccl["bytes"])
+
+    def _count_collectives(self, table: Table) -> None:
+        for form, collectives in table.forms.totals():
+            fields = form.fields
+            key = (fields.get("group", UNKNOWN), fields.get("op_type", UNKNOWN))
+            self._collectives.add(key, collectives, collectives * fields.get("bytes", 0))
+
+    def _count_calls(self, table: Table) -> None:
+        # A damaged span can end before it begins, and a counter may not fall.
+        lengths = np.maximum(table.numbers("end_ns") - table.numbers("time_ns"), 0)
+        for (form, calls), (_, length_ns) in zip(table.forms.totals(), table.forms.totals(lengths), strict=True):
+            if form.fields["level"] == "acl":
+                call = form.fields.get("name", UNKNOWN)
+                self._calls.add((call, "true" if synchronizes(call) else "false"), calls, length_ns / NS_PER_SECOND)
