@@ -1,0 +1,44 @@
+"""The command line. Each command is one module, which imports its machinery only when it runs."""
+
+import logging
+import sys
+from typing import NoReturn
+
+import click
+
+from cannstream.cli import demo, replay, run
+from cannstream.cli.terminal import say
+from cannstream.pipeline.options import PipelineError
+from cannstream.sinks.base import SinkError
+
+__all__ = ["main"]
+
+FAILED = 1
+
+
+@click.group(commands=[run.run, replay.replay, demo.demo], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="cannstream", message="%(prog)s %(version)s")
+def commands() -> None:
+    """Follow Ascend CANN profiler captures and publish their tasks as events."""
+
+
+def main() -> NoReturn:
+    try:
+        sys.exit(commands.main(prog_name="cannstream", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code)
+    except click.Abort:
+        _fail("interrupted")
+    except (PipelineError, SinkError, OSError) as error:
+        _fail(str(error))
+    except Exception as error:
+        logging.getLogger(__name__).debug("unexpected error", exc_info=True)
+        _fail(f"unexpected {error!r}; --log-level debug shows where")
+
+
+def _fail(message: str, status: int = FAILED) -> NoReturn:
+    say(f"cannstream: {message}")
+    sys.exit(status)

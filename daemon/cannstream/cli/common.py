@@ -1,0 +1,117 @@
+"""The settings that several commands share, and what is made from them."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from cannstream.cli.settings import Secret, config_setting, gather, setting, together
+from cannstream.cli.terminal import LOG_LEVELS, start_logging
+from cannstream.cli.values import Endpoint, FilePath, HostAndPort, Label, Listed, Number, OneOf, SinkTarget, Text
+from cannstream.events.broker import SASL_MECHANISMS, SMALLEST_MESSAGE_LIMIT, KafkaOptions
+from cannstream.events.table import DEFAULT_TYPES, EVENT_TYPES
+from cannstream.pipeline.options import EventOptions, PipelineError
+from cannstream.sinks.base import Sink
+
+if TYPE_CHECKING:
+    from cannstream.pipeline.daemon import Daemon
+
+log = logging.getLogger(__name__)
+
+
+def _labels(_: click.Context, __: click.Parameter, pairs: Sequence[tuple[str, str]]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for name, value in pairs:
+        if labels.setdefault(name, value) != value:
+            raise click.BadParameter(f"{name!r} has two values")
+    return labels
+
+
+general_settings = together(
+    config_setting,
+    setting(
+        "--log-level",
+        type=OneOf(LOG_LEVELS),
+        default="info",
+        expose_value=False,
+        callback=lambda ctx, param, level: start_logging(level),
+        help="The least important lines to log.",
+    ),
+)
+
+event_settings = together(
+    setting("--encoding", type=OneOf(("json", "msgpack")), default="json", help="How events are encoded."),
+    setting(
+        "--types",
+        type=Listed(EVENT_TYPES),
+        default=",".join(DEFAULT_TYPES),
+        help=f"The event types to send, of {', '.join(EVENT_TYPES)}.",
+    ),
+    setting("--node", type=Text(), metavar="NAME", help="The node's name in events.  [default: the host name]"),
+    setting("--label", "labels", type=Label(), multiple=True, callback=_labels, help="Put on every event. Repeats."),
+)
+
+_FILE = {"type": FilePath(), "metavar": "FILE"}
+
+kafka_settings = together(
+    setting("--kafka-tls", is_flag=True, help="Use TLS. A CA file or a client certificate also turns it on."),
+    setting("--kafka-ca-file", **_FILE, help="Certificates to trust, in place of the system's."),
+    setting("--kafka-cert-file", **_FILE, help="The client certificate, for mutual TLS."),
+    setting("--kafka-key-file", **_FILE, help="Its key, unless that is in the same file."),
+    setting("--kafka-key-password", cls=Secret),
+    setting(
+        "--kafka-key-password-file", **_FILE, help="Holds the key's password. Or set CANNSTREAM_KAFKA_KEY_PASSWORD."
+    ),
+    setting("--kafka-sasl-mechanism", type=OneOf(SASL_MECHANISMS), help="How to log in."),
+    setting("--kafka-username", type=Text(), metavar="NAME", help="The SASL user."),
+    setting("--kafka-password", cls=Secret),
+    setting("--kafka-password-file", **_FILE, help="Holds the SASL password. Or set CANNSTREAM_KAFKA_PASSWORD."),
+    setting(
+        "--kafka-max-message-bytes",
+        type=Number(int, SMALLEST_MESSAGE_LIMIT, 1 << 30),
+        default=KafkaOptions().max_message_bytes,
+        help="The largest message to send, before compression.",
+    ),
+)
+
+
+def sink_setting(default: str) -> Callable[[Any], Any]:
+    text = "Where events go: - for standard output, a file, or kafka://HOST:PORT[,HOST:PORT]/TOPIC."
+    return setting("--sink", type=SinkTarget(), default=default, help=text)
+
+
+def listen_setting(default: str) -> Callable[[Any], Any]:
+    text = "Where to serve /metrics, /healthz and /readyz. Port 0 takes a free one."
+    return setting("--listen", type=HostAndPort(), default=default, help=text)
+
+
+def event_options(values: dict[str, Any]) -> EventOptions:
+    return gather(EventOptions, values)
+
+
+def chosen_sink(values: dict[str, Any], *, append: bool) -> Sink:
+    from cannstream.sinks.choose import open_sink
+
+    return open_sink(values["sink"], values["encoding"], append=append, kafka=gather(KafkaOptions, values, "kafka_"))
+
+
+def on_stop_signal(callback: Callable[[], object]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, callback)
+
+
+@contextmanager
+def listening(listen: Endpoint, daemon: "Daemon", sink: Sink) -> Iterator[None]:
+    from cannstream.metrics.server import serve
+
+    with ExitStack() as stack:
+        try:
+            port = stack.enter_context(serve(listen.host, listen.port, daemon.metrics, daemon.pulse, sink.stats))
+        except OSError as error:
+            raise PipelineError(f"cannot listen on {listen}: {error.strerror or error}; see --listen") from None
+        log.info("metrics are at http://%s/metrics", Endpoint(listen.host, port))
+        yield

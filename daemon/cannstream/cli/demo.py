@@ -1,0 +1,85 @@
+"""`cannstream demo`: the real daemon, following a simulated job."""
+
+import asyncio
+import logging
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+import uvloop
+
+from cannstream.cli import common
+from cannstream.cli.settings import setting
+from cannstream.cli.values import Number
+from cannstream.pipeline.options import DaemonOptions, PipelineError
+
+log = logging.getLogger(__name__)
+
+
+@click.command()
+@setting("--seconds", type=Number(float, 0, 10**9), default=60, help="How long the job runs. 0 is until stopped.")
+@setting("--ranks", type=Number(int, 2, 16), default=4, help="How many processes the job has.")
+@common.listen_setting("127.0.0.1:0")
+@common.sink_setting(os.devnull)
+@common.event_settings
+@common.kafka_settings
+@common.general_settings
+def demo(**values: Any) -> None:
+    """Follow a simulated training job. Needs no NPU and no broker.
+
+    The job writes captures in the profiler's format to a temporary folder, and the daemon reads them as it would any.
+    """
+    with tempfile.TemporaryDirectory(prefix="cannstream-demo-") as folder:
+        uvloop.run(_demo(Path(folder), values))
+
+
+async def _demo(folder: Path, values: dict[str, Any]) -> None:
+    stop_job, stop_daemon = asyncio.Event(), asyncio.Event()
+    common.on_stop_signal(stop_job.set)
+    if values["seconds"]:
+        asyncio.get_running_loop().call_later(values["seconds"], stop_job.set)
+
+    from cannstream.cli.demo_view import View
+    from cannstream.demo.job import Job
+    from cannstream.demo.sampler import Sampler
+    from cannstream.pipeline.daemon import Daemon
+    from cannstream.pipeline.state import StateFolder
+
+    options = DaemonOptions(watch=(folder / "captures",), state_dir=folder / "state")
+    state = StateFolder(options.state_dir)
+    sink = Sampler(common.chosen_sink(values, append=True), values["encoding"])
+    daemon = Daemon(options, common.event_options(values), sink, state=state)
+    job = Job(options.watch[0], values["ranks"])
+
+    async def run_job() -> None:
+        try:
+            await job.run(stop_job)
+            await _until(lambda: following.done() or daemon.totals.captures["finished"] == values["ranks"])
+        finally:
+            stop_daemon.set()
+
+    screen = sys.stderr if values["sink"] == "-" else sys.stdout
+    view = View(daemon, sink, screen, live=screen.isatty() and not (values["sink"] == "-" and sys.stdout.isatty()))
+    with common.listening(values["listen"], daemon, sink):
+        log.info("a simulated job of %d ranks writes to %s", values["ranks"], options.watch[0])
+        following = asyncio.create_task(daemon.run(stop_daemon))
+        following.add_done_callback(lambda _: stop_job.set())
+        working = asyncio.create_task(run_job())
+        try:
+            await view.show(until=following)
+        finally:
+            stop_job.set()
+            await asyncio.wait([working, following])
+        working.result()
+        if not following.result():
+            raise PipelineError(f"not every event was delivered: {sink.stats.problem or 'the sink was too slow'}")
+
+
+async def _until(condition: Any) -> None:
+    for _ in range(100):
+        if condition():
+            return
+        await asyncio.sleep(0.1)

@@ -1,0 +1,58 @@
+"""Lines for people. Paths and names come from jobs, so none may move the cursor or begin a line of its own."""
+
+import logging
+import sys
+import time
+
+from cannstream.metrics.progress import Totals
+
+LOG_LEVELS = ("debug", "info", "warning", "error")
+
+
+def printable(text: str) -> str:
+    """The text, with escapes in place of control characters, line separators and undecodable bytes."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def say(line: str) -> None:
+    # Looked up at each call, since a live display stands in for standard error while it runs.
+    print(printable(line), file=sys.stderr, flush=True)
+
+
+class _LineHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            say(self.format(record))
+        except Exception:
+            self.handleError(record)
+
+
+def start_logging(level: str) -> None:
+    formatter = logging.Formatter("%(asctime)s.%(msecs)03dZ %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S")
+    formatter.converter = time.gmtime
+    handler = _LineHandler()
+    handler.setFormatter(formatter)
+    number = logging.getLevelNamesMapping()[level.upper()]
+    # Libraries stay at warnings: their debug lines can hold whole requests, credentials included.
+    logging.basicConfig(level=max(number, logging.WARNING), handlers=[handler], force=True)
+    logging.getLogger("cannstream").setLevel(number)
+    logging.captureWarnings(True)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def summary(totals: Totals, seconds: float) -> str:
+    events = counted(totals.events.total(), "event")
+    if by_type := ", ".join(f"{number:,} {name}" for name, number in totals.events.most_common() if number):
+        events += f" ({by_type})"
+    line = f"{events} from {counted(totals.records.total(), 'record')} in {seconds:.1f} s"
+    remarks = (
+        (totals.revisions.total(), "revision"),
+        (totals.orphans.total(), "orphan record"),
+        (totals.unknown_files, "unknown file"),
+        (totals.losses.total(), "gap"),
+        (totals.capture_errors, "read error"),
+    )
+    return "; ".join([line, *(counted(number, noun) for number, noun in remarks if number)])
