@@ -5,7 +5,6 @@ the exit of the process.
 """
 
 import asyncio
-import contextlib
 import errno
 import os
 import queue
@@ -14,14 +13,12 @@ import stat
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 from cannstream.sinks.base import Parcel, PipeClosed, SinkError
 from cannstream.sinks.queued import QueuedSink, Receipt
 
 RETRY_SECONDS = 0.5
 BLOCKED_SECONDS = 5.0
-_CLOSE_SECONDS = 1.5
 # Each write costs the thread a wait for the interpreter lock, so small parcels go out together.
 _GATHER_BYTES = 4 << 20
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -37,14 +34,12 @@ class StreamSink(QueuedSink):
         self._ending = b"\n" if encoding == "json" else b""
         self._queue: queue.SimpleQueue[tuple[Parcel, Receipt] | None] = queue.SimpleQueue()
         self._closing = threading.Event()
-        self._finished = asyncio.Event()
         self._busy_since: float | None = None
         self._watcher: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        self._loop = asyncio.get_running_loop()
+        await super().start()
         self._watcher = asyncio.create_task(self._watch())
-        threading.Thread(target=self._run, name="sink", daemon=True).start()
 
     async def sync(self) -> None:
         self._raise_if_failed()
@@ -63,11 +58,8 @@ class StreamSink(QueuedSink):
         self._queue.put(None)
         if self._watcher:
             self._watcher.cancel()
-            try:
-                await asyncio.wait_for(self._finished.wait(), _CLOSE_SECONDS)
-            except TimeoutError:
-                return  # The thread is still using the descriptor.
-        if isinstance(self._output, int):
+        # A blocked thread is still using the descriptor.
+        if await self._join() and isinstance(self._output, int):
             os.close(self._output)
 
     def _enqueue(self, parcel: Parcel, receipt: Receipt) -> None:
@@ -90,7 +82,7 @@ class StreamSink(QueuedSink):
 
     # The rest runs in the thread.
 
-    def _run(self) -> None:
+    def _deliver(self) -> None:
         try:
             if not isinstance(self._output, int):
                 self._busy_since = time.monotonic()
@@ -98,13 +90,9 @@ class StreamSink(QueuedSink):
             while self._write_next(self._output):
                 pass
         except BrokenPipeError:
-            self._tell(self._fail, PipeClosed(f"{self._name} was closed by its reader"))
+            raise PipeClosed(f"{self._name} was closed by its reader") from None
         except OSError as error:
-            self._tell(self._fail, SinkError(f"cannot write to {self._name}: {error.strerror}"))
-        except Exception as error:
-            self._tell(self._fail, SinkError(f"cannot write to {self._name}: {error!r}"))
-        finally:
-            self._tell(self._finished.set)
+            raise SinkError(f"cannot write to {self._name}: {error.strerror}") from None
 
     def _write_next(self, descriptor: int) -> bool:
         self._busy_since = None
@@ -146,8 +134,3 @@ class StreamSink(QueuedSink):
                 if self._closing.wait(RETRY_SECONDS):
                     return False
         return True
-
-    def _tell(self, callback: Callable[..., None], *arguments: Any) -> None:
-        # A blocked thread can outlive the loop.
-        with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(callback, *arguments)

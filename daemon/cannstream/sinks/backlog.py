@@ -1,0 +1,96 @@
+"""The events that Kafka has not yet acknowledged, and how they are cut into batches. No I/O.
+
+Planning takes nothing out of the backlog, so whatever is not confirmed is planned again, in the same order.
+"""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from cannstream.sinks.base import Parcel
+from cannstream.sinks.queued import Receipt
+
+# More than a record's lengths, offset, time and our three headers come to.
+RECORD_OVERHEAD = 80
+BATCH_OVERHEAD = 61
+# Bounds the work of compressing and sending that is done in one go.
+ROUND_BYTES = 4 << 20
+_MEASURED_AT_ONCE = 512
+
+
+@dataclass(slots=True)
+class Waiting:
+    """A parcel, of which the events before `confirmed` are done with."""
+
+    parcel: Parcel
+    receipt: Receipt
+    confirmed: int = 0
+
+
+@dataclass(slots=True)
+class Batch:
+    topic: str
+    partition: int
+    parts: list[tuple[Waiting, list[bytes]]] = field(default_factory=list)
+    events: int = 0
+    # At least its size on the wire, before compression.
+    size: int = BATCH_OVERHEAD
+
+    def fill(self, waiting: Waiting, limit: int) -> bool:
+        """Add what fits of a parcel, and say whether all did. An empty batch takes one event of any size."""
+        events, overhead = waiting.parcel.events, RECORD_OVERHEAD + len(waiting.parcel.key)
+        end = waiting.confirmed
+        while end < len(events):
+            sizes = list(accumulate(len(event) + overhead for event in events[end : end + _MEASURED_AT_ONCE]))
+            count = bisect_right(sizes, limit - self.size) or (0 if self.events else 1)
+            if count:
+                self.size += sizes[count - 1]
+                self.events += count
+                end += count
+            if count < len(sizes):
+                break
+        if end > waiting.confirmed:
+            self.parts.append((waiting, events[waiting.confirmed : end]))
+        return end == len(events)
+
+
+class Backlog:
+    def __init__(self) -> None:
+        # One queue for each topic and key. Those served longest ago come first.
+        self._lanes: dict[tuple[str, bytes], deque[Waiting]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._lanes)
+
+    def add(self, topic: str, parcel: Parcel, receipt: Receipt) -> None:
+        self._lanes.setdefault((topic, parcel.key), deque()).append(Waiting(parcel, receipt))
+
+    def plan(self, partition_of: Callable[[str, bytes], int], limit_of: Callable[[str], int]) -> list[Batch]:
+        """The next batches to send, at most one for a partition."""
+        batches: dict[tuple[str, int], Batch] = {}
+        size = 0
+        for (topic, key), lane in self._lanes.items():
+            place = (topic, partition_of(topic, key))
+            batch = batches.setdefault(place, Batch(*place))
+            before, limit = batch.size, limit_of(topic)
+            for waiting in lane:
+                if not batch.fill(waiting, limit):
+                    break
+            size += batch.size - before
+            if size >= ROUND_BYTES:
+                break
+        return list(batches.values())
+
+    def confirm(self, batch: Batch) -> Iterator[tuple[Receipt, int, int]]:
+        """Be done with a batch. Gives each parcel's receipt, with its events and bytes that the batch held."""
+        for waiting, events in batch.parts:
+            name = (batch.topic, waiting.parcel.key)
+            lane = self._lanes.pop(name)
+            waiting.confirmed += len(events)
+            if waiting.confirmed == len(waiting.parcel.events):
+                lane.popleft()
+            if lane:
+                self._lanes[name] = lane
+            yield waiting.receipt, len(events), sum(map(len, events))

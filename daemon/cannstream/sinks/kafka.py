@@ -1,0 +1,195 @@
+"""Publishes events to Kafka, and outlasts its faults.
+
+Delivery has a thread and an event loop of its own. Compression then never holds up the pipeline, a busy pipeline never
+looks like a slow broker, and a producer can be dropped whole. After any fault a new producer sends again all that
+was not acknowledged.
+"""
+
+import asyncio
+import contextlib
+import logging
+import random
+import time
+from collections import deque
+
+import msgpack
+import orjson
+import uvloop
+
+from cannstream.events.broker import SMALLEST_MESSAGE_LIMIT, Address, BrokerError, KafkaOptions, connection_arguments
+from cannstream.events.topic import survey
+from cannstream.sinks.backlog import ROUND_BYTES, Backlog, Batch
+from cannstream.sinks.base import Parcel
+from cannstream.sinks.producer import Disconnected, Producer, TooLarge
+from cannstream.sinks.queued import QueuedSink, Receipt
+
+log = logging.getLogger(__name__)
+
+IDLE_CHECK_SECONDS = 3.0
+FIRST_RETRY_SECONDS = 0.2
+LONGEST_RETRY_SECONDS = 4.0
+_OVERSIZE_LOGS_A_MINUTE = 100
+# A batch size that the broker refused is tried again after this long, since limits can be raised.
+_LIMIT_SECONDS = 60.0
+
+
+class KafkaSink(QueuedSink):
+    def __init__(self, address: Address, encoding: str, options: KafkaOptions) -> None:
+        """Raises `BrokerError` for options that no broker could make right."""
+        super().__init__()
+        connection_arguments(address, options)
+        if options.max_message_bytes < SMALLEST_MESSAGE_LIMIT:
+            raise BrokerError(f"--kafka-max-message-bytes must be at least {SMALLEST_MESSAGE_LIMIT}")
+        # It logs an error at every retry. `stats.problem` says the same once.
+        logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
+        self.stats.problem = f"not yet connected to Kafka at {address}"
+        self._address = address
+        self._encoding = encoding
+        self._options = options
+        self._inbox: deque[tuple[Parcel, Receipt]] = deque()
+        self._closing = False
+        self._work: asyncio.Task[None] | None = None
+        self._oversize_logged_at: deque[float] = deque(maxlen=_OVERSIZE_LOGS_A_MINUTE)
+
+        # These belong to the thread.
+        self._mail = asyncio.Event()
+        self._backlog = Backlog()
+        self._topics = set() if "{type}" in address.topic else {address.topic}
+        self._limits: dict[str, tuple[int, float]] = {}
+        self._known_brokers: tuple[str, ...] = ()
+        self._working = False
+
+    async def sync(self) -> None:
+        """Nothing to do: every in-sync replica has what is acknowledged."""
+
+    async def close(self) -> None:
+        if not self._closing:
+            self._closing = True
+            if self._work:
+                with contextlib.suppress(RuntimeError):
+                    self._work.get_loop().call_soon_threadsafe(self._work.cancel)
+        await self._join()
+
+    def _enqueue(self, parcel: Parcel, receipt: Receipt) -> None:
+        self._inbox.append((parcel, receipt))
+        if self._work:
+            with contextlib.suppress(RuntimeError):
+                self._work.get_loop().call_soon_threadsafe(self._mail.set)
+
+    def _confirmed(self, parts: list[tuple[Receipt, int, int]]) -> None:
+        for part in parts:
+            self._settle(*part)
+
+    def _dropped(self, receipt: Receipt, event: bytes, limit: str) -> None:
+        self.stats.oversize_events += 1
+        now, logged_at = time.monotonic(), self._oversize_logged_at
+        if len(logged_at) < _OVERSIZE_LOGS_A_MINUTE or now - logged_at[0] > 60:
+            logged_at.append(now)
+            log.error("dropped event %s: its %d bytes are over %s", self._id_of(event), len(event), limit)
+        self._settle(receipt, 1, len(event), delivered=False)
+
+    def _id_of(self, event: bytes) -> str:
+        try:
+            return str((orjson.loads(event) if self._encoding == "json" else msgpack.unpackb(event))["id"])
+        except (ValueError, LookupError, TypeError):
+            return "without an id"
+
+    # The rest runs in the thread.
+
+    def _deliver(self) -> None:
+        with contextlib.suppress(asyncio.CancelledError):
+            uvloop.run(self._keep_publishing())
+
+    async def _keep_publishing(self) -> None:
+        # A dropped producer leaves failed futures that nobody awaits.
+        asyncio.get_running_loop().set_exception_handler(lambda _, context: log.debug("%s", context["message"]))
+        self._work = asyncio.current_task()
+        pause = FIRST_RETRY_SECONDS
+        while not self._closing:
+            try:
+                await self._connect_and_publish()
+            except BrokerError as error:
+                was_working, self._working = self._working, False
+                if was_working:
+                    pause = FIRST_RETRY_SECONDS
+                if not (was_working and isinstance(error, Disconnected)):
+                    self._tell(self._stalled, str(error))
+                    # At random, so that a thousand nodes do not come back in step.
+                    await asyncio.sleep(pause * random.uniform(0.5, 1))
+                    pause = min(2 * pause, LONGEST_RETRY_SECONDS)
+
+    async def _connect_and_publish(self) -> None:
+        arguments = connection_arguments(self._address, self._options)
+        cluster = await survey(self._address, arguments, [], self._known_brokers)
+        self._known_brokers = cluster.brokers
+        arguments["bootstrap_servers"] = cluster.server
+        producer = Producer(self._address, arguments, self._encoding, self._options.max_message_bytes)
+        try:
+            await producer.start()
+            await self._publish(producer)
+        finally:
+            await producer.abandon()
+
+    async def _publish(self, producer: Producer) -> None:
+        check_at = 0.0
+        while True:
+            self._collect_mail()
+            if not producer.knows(self._topics):
+                await producer.check(self._topics)
+            elif self._backlog:
+                await self._send_round(producer)
+                self._note_success()
+                check_at = time.monotonic() + IDLE_CHECK_SECONDS
+            elif time.monotonic() >= check_at:
+                await producer.check(self._topics)
+                self._note_success()
+                check_at = time.monotonic() + IDLE_CHECK_SECONDS
+            else:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(check_at - time.monotonic()):
+                        await self._mail.wait()
+
+    def _collect_mail(self) -> None:
+        self._mail.clear()
+        while self._inbox:
+            parcel, receipt = self._inbox.popleft()
+            topic = self._address.topic_for(parcel.type)
+            self._topics.add(topic)
+            self._backlog.add(topic, parcel, receipt)
+
+    def _note_success(self) -> None:
+        if not self._working:
+            self._working = True
+            self._tell(self._recovered)
+
+    async def _send_round(self, producer: Producer) -> None:
+        batches = []
+        for batch in self._backlog.plan(producer.partition_of, self._limit_of):
+            if batch.size > self._options.max_message_bytes:
+                self._drop(batch, "--kafka-max-message-bytes")
+            else:
+                batches.append(batch)
+        if not batches:
+            return await asyncio.sleep(0)
+        faults = []
+        for batch, fault in zip(batches, await producer.deliver(batches), strict=True):
+            if not fault:
+                self._tell(self._confirmed, list(self._backlog.confirm(batch)))
+            elif not isinstance(fault, TooLarge):
+                faults.append(fault)
+            elif batch.events == 1:
+                self._drop(batch, f"the limit of topic {batch.topic}")
+            else:
+                self._limits[batch.topic] = (batch.size // 2, time.monotonic() + _LIMIT_SECONDS)
+        if faults:
+            raise faults[0]
+        return None
+
+    def _limit_of(self, topic: str) -> int:
+        limit, until = self._limits.get(topic, (0, 0.0))
+        return limit if time.monotonic() < until else min(self._options.max_message_bytes, ROUND_BYTES)
+
+    def _drop(self, batch: Batch, limit: str) -> None:
+        [(_, [event])] = batch.parts
+        [(receipt, _, _)] = self._backlog.confirm(batch)
+        self._tell(self._dropped, receipt, event, limit)

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+
+from support.kafka import Broker, why_unavailable
+
+
+@pytest.fixture(scope="session")
+def kafka_available():
+    if reason := why_unavailable():
+        pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def kafka(kafka_available, tmp_path_factory):
+    """A running broker that creates topics on demand. Tests share it: to harm one, use `own_kafka`."""
+    with Broker(tmp_path_factory.mktemp("kafka")) as broker:
+        yield broker
+
+
+@pytest.fixture
+def own_kafka(kafka_available, tmp_path):
+    """A broker for this test alone, not yet started."""
+    broker = Broker(tmp_path / "kafka")
+    yield broker
+    broker.kill()
+
+
+def _fail_if_skipped_in_ci(report):
+    """CI has all that the tests need, so a skip there is a check that was silently lost."""
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("CI", "").lower() == "true":
+        report.outcome = "failed"
+        report.longrepr = f"no test may skip when CI=true. {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped_in_ci((yield))
