@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,12 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     async def run_job() -> None:
         try:
             await job.run(stop_job)
-            await _until(lambda: following.done() or daemon.totals.captures["finished"] == values["ranks"])
+            # A stopped daemon leaves what it has not read for its next start, and this one has none.
+            deadline = time.monotonic() + options.drain_seconds
+            while daemon.totals.captures["finished"] < values["ranks"] and not following.done():
+                if time.monotonic() > deadline:
+                    raise PipelineError(f"not every event was delivered: {sink.stats.problem or 'time ran out'}")
+                await asyncio.wait([following], timeout=0.1)
         finally:
             stop_daemon.set()
 
@@ -73,13 +79,5 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
         finally:
             stop_job.set()
             await asyncio.wait([working, following])
+        following.result()
         working.result()
-        if not following.result():
-            raise PipelineError(f"not every event was delivered: {sink.stats.problem or 'the sink was too slow'}")
-
-
-async def _until(condition: Any) -> None:
-    for _ in range(100):
-        if condition():
-            return
-        await asyncio.sleep(0.1)

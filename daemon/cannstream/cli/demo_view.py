@@ -1,0 +1,128 @@
+"""What the demo shows: a few of the events, and figures from the daemon's own metrics."""
+
+import asyncio
+import json
+import random
+import time
+from collections import Counter, deque
+from typing import Any, TextIO
+
+from rich.console import Console, Group, RenderableType
+from rich.json import JSON
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from cannstream.cli.terminal import printable, summary
+from cannstream.demo.sampler import Sampler
+from cannstream.metrics import catalog
+from cannstream.pipeline.daemon import Daemon
+
+REFRESH_SECONDS = 1.0
+RECENT_EVENTS = 5
+TOP_ROWS = 4
+
+Event = dict[str, Any]
+
+
+class View:
+    """Redraws in place if `live`. Otherwise prints a line and a whole event at each refresh."""
+
+    def __init__(self, daemon: Daemon, sink: Sampler, screen: TextIO, *, live: bool) -> None:
+        self._daemon = daemon
+        self._sink = sink
+        self._screen = screen
+        self._live = live
+        self._began = time.monotonic()
+        self._recent: deque[Event] = deque(maxlen=RECENT_EVENTS)
+        self._shown: Counter[str] = Counter()
+
+    async def show(self, until: asyncio.Future[Any]) -> None:
+        if not self._live:
+            while not until.done():
+                await asyncio.wait([until], timeout=REFRESH_SECONDS)
+                for event in self._pick(1):
+                    print(json.dumps(event, separators=(",", ":")), file=self._screen)
+                print(self._headline(), file=self._screen, flush=True)
+            return
+        with Live(Text("starting"), console=Console(file=self._screen), auto_refresh=False) as display:
+            while not until.done():
+                await asyncio.wait([until], timeout=REFRESH_SECONDS)
+                for event in self._pick(2):
+                    # One whole event scrolls away above the display; the rest get a row each.
+                    if "compute" in event and self._shown["whole"] == 0:
+                        self._shown["whole"] = 1
+                        display.console.print(JSON.from_data(event, indent=None, ensure_ascii=True), soft_wrap=True)
+                    self._recent.append(event)
+                display.update(self._page(), refresh=True)
+
+    def _pick(self, number: int) -> list[Event]:
+        """Some of the latest events, of the kinds that have been shown least."""
+        events = [event for event in self._sink.take() if not event.get("retracted")]
+        random.shuffle(events)
+        # A name that has not arrived yet is its id's digits, which would only puzzle.
+        by_kind = {_kind(event): event for event in events if not _name(event).isdigit()}
+        kinds = sorted(by_kind, key=lambda kind: (self._shown[kind], kind == "capture", kind))[:number]
+        self._shown.update(kinds)
+        return [by_kind[kind] for kind in kinds]
+
+    def _headline(self) -> str:
+        stats = self._sink.stats
+        line = f"{summary(self._daemon.totals, time.monotonic() - self._began)}; {stats.events:,} delivered"
+        return printable(f"{line}; {stats.problem}" if stats.problem else line)
+
+    def _page(self) -> RenderableType:
+        samples = [sample for family in self._daemon.metrics.collect() for sample in family.samples]
+
+        def top(spec: catalog.Spec, label: str, title: str, unit: str, scale: float = 1) -> Table:
+            sums: dict[str, float] = {}
+            for sample in samples:
+                if sample.name == spec.name:
+                    sums[sample.labels[label]] = sums.get(sample.labels[label], 0) + sample.value / scale
+            rows = sorted(sums.items(), key=lambda row: -row[1])[:TOP_ROWS]
+            return _table([title, Column(unit, justify="right")], [(name, f"{value:,.0f}") for name, value in rows])
+
+        figures = Table.grid(padding=(1, 3))
+        figures.add_row(
+            top(catalog.LAUNCHES, "op_type", "Operator", "launches"),
+            top(catalog.ACL_SECONDS, "call", "ACL call", "ms", 1e-3),
+        )
+        figures.add_row(
+            top(catalog.TASKS, "kind", "Kind", "tasks"),
+            top(catalog.COLLECTIVE_BYTES, "op_type", "Collective", "MB", 1e6),
+        )
+        rows = [(_kind(event), str(event.get("device_id", "")), _name(event), _detail(event)) for event in self._recent]
+        recent = _table(["Event", "Device", "Name", Column("", ratio=1)], rows)
+        recent.expand = True
+        return Group("", Text(self._headline(), "bold"), "", figures, "", recent)
+
+
+def _table(columns: list[str | Column], rows: list[Any]) -> Table:
+    table = Table(*columns, box=None, pad_edge=False, header_style="bold cyan")
+    for row in rows:
+        table.add_row(*(Text(printable(cell), no_wrap=True, overflow="ellipsis") for cell in row))
+    return table
+
+
+def _kind(event: Event) -> str:
+    return f"{event['kind']} task" if event["type"] == "task" else str(event["type"])
+
+
+def _name(event: Event) -> str:
+    names = (event.get("compute", {}).get("op_type"), event.get("hccl", event).get("name"), event.get("task_type"))
+    return str(next(filter(None, names), event.get("state", "")))
+
+
+def _detail(event: Event) -> str:
+    match event:
+        case {"hccl": {"remote_rank": peer, "transport": transport, "bytes": size}}:
+            return f"{size:,} bytes, rank {peer}, {transport}"
+        case {"compute": {"inputs": inputs}}:
+            return " ".join("x".join(map(str, tensor["shape"])) for tensor in inputs)
+        case {"memcpy": {"bytes": size, "direction": direction}}:
+            return f"{size:,} bytes {direction}"
+        case {"seq": seq, "group": group}:
+            return f"number {seq} in {group}"
+        case {"api": {"name": call}}:
+            return f"in {call}"
+    return str(event["capture"])

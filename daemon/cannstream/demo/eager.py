@@ -1,0 +1,151 @@
+"""One rank in eager mode: the records that its operations leave, in the order that they are reported. No I/O."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator
+from itertools import count
+
+from cannstream.demo import records
+from cannstream.demo.model import STEP, Collective, Copy, Kernel
+from cannstream.demo.records import KERNEL_LAUNCH, LAUNCH, MASTER, NONE, Core, Record, SpanType, TaskType, acl_call
+
+STEP_NS = 250_000_000
+COMPUTE_STREAM, HCCL_STREAM = 2, 7
+TASK_IDS = 1 << 16
+
+_KERNEL_TASKS = {
+    Core.AI_CORE: (TaskType.KERNEL_AICORE, 24),
+    Core.AI_VECTOR_CORE: (TaskType.KERNEL_AIVEC, 48),
+    Core.MIX_AIC: (TaskType.KERNEL_MIX_AIC, 24),
+    Core.AI_CPU: (TaskType.KERNEL_AICPU, 1),
+}
+_FP16, _HCCS, _SDMA, _LOCAL = 3, 1, 0, 2
+_HCCS_BYTES_PER_US = 20_000
+
+
+class EagerRank:
+    def __init__(self, rank: int, ranks: int, thread: int, start: int) -> None:
+        self.rank = rank
+        self.ranks = ranks
+        self.thread = thread
+        self.start = start
+        # The rank's own clock. A record is due when the real clock has reached the value this has as it is yielded.
+        self.now = start
+        # Whether the step's launches are all reported, so that a stop now would cut no operator in two.
+        self.waiting = False
+        self._random = random.Random(rank)
+        self._submitted: Counter[int] = Counter()
+
+    def train(self) -> Iterator[Record]:
+        for number in count():
+            yield from self.step(number)
+
+    def step(self, number: int) -> Iterator[Record]:
+        for operation in STEP:
+            self._spend(150)
+            match operation:
+                case Kernel():
+                    yield from self._kernel(operation)
+                case Copy():
+                    yield from self._copy(operation)
+                case Collective():
+                    yield from self._collective(operation)
+        # The host has run ahead, and waits for the device. The collectives keep all ranks in step.
+        begin = self._spend(50)
+        self.now = max(self.now, self.start + (number + 1) * STEP_NS)
+        self.waiting = True
+        yield self._span(acl_call("aclrtSynchronizeStream"), begin)
+        self.waiting = False
+
+    def _kernel(self, kernel: Kernel) -> Iterator[Record]:
+        name = f"{kernel.call}_{kernel.op_type}"
+        task_type, blocks = _KERNEL_TASKS[kernel.core]
+        mixed = kernel.core == Core.MIX_AIC
+        call, node, launch = self._spend(1), self._spend(8), self._spend(3)
+        yield from self._task(task_type, COMPUTE_STREAM, kernel=f"{kernel.op_type}_high_performance")
+        yield self._span(KERNEL_LAUNCH, launch)
+        yield self._span(LAUNCH, node, name)
+        yield records.node_basic_info(
+            self.now, name, kernel.op_type, kernel.core, blocks=blocks, ratio=2 * mixed, thread=self.thread
+        )
+        yield records.tensor_info(self.now, name, kernel.inputs, kernel.outputs, thread=self.thread)
+        if mixed:
+            yield records.context_id_info(self.now, name, [0], thread=self.thread)
+        yield self._span(acl_call(kernel.call), call)
+
+    def _copy(self, copy: Copy) -> Iterator[Record]:
+        call = self._spend(1)
+        yield from self._task(TaskType.MEMCPY_ASYNC, COMPUTE_STREAM)
+        yield records.memcpy_info(self.now, copy.bytes, copy.direction, thread=self.thread)
+        yield self._span(acl_call("aclrtMemcpyAsync"), call)
+
+    def _collective(self, collective: Collective) -> Iterator[Record]:
+        for call, task_type, stream in (
+            ("aclrtRecordEvent", TaskType.EVENT_RECORD, COMPUTE_STREAM),
+            ("aclrtStreamWaitEvent", TaskType.EVENT_WAIT, HCCL_STREAM),
+        ):
+            begin = self._spend(2)
+            yield from self._task(task_type, stream)
+            yield self._span(acl_call(call), begin)
+        node = self._spend(10)
+        for hop in range(1, self.ranks):
+            yield from self._exchange(collective, (self.rank + hop) % self.ranks)
+        yield self._span(LAUNCH, node, collective.name)
+        yield records.node_basic_info(
+            self.now, collective.name, collective.name, Core.COMMUNICATION, blocks=0, thread=self.thread
+        )
+        yield records.hccl_op_info(self.now, collective.group, collective.count, algorithm="MESH", thread=self.thread)
+
+    def _exchange(self, collective: Collective, peer: int) -> Iterator[Record]:
+        share = collective.count * 2 // (self.ranks if collective.reduces else 1)
+        transfer = (
+            (TaskType.REDUCE_ASYNC_V2, "Reduce_Inline") if collective.reduces else (TaskType.MEMCPY_ASYNC, "Memcpy")
+        )
+        for task_type, name, size in (
+            (TaskType.NOTIFY_RECORD, "Notify_Record", 0),
+            (TaskType.NOTIFY_WAIT, "Notify_Wait", 0),
+            (*transfer, share),
+        ):
+            begin = self._spend(2)
+            yield from self._task(task_type, HCCL_STREAM)
+            yield self._span(MASTER, begin, name)
+            yield records.hccl_info(
+                self.now,
+                name,
+                collective.group,
+                rank=self.rank,
+                remote_rank=peer,
+                rank_size=self.ranks,
+                notify=records.NONE_64 if size else peer,
+                estimated_us=1 + size / _HCCS_BYTES_PER_US,
+                size=size,
+                data_type=_FP16 if size else NONE,
+                link=_HCCS if size else NONE,
+                transport=_SDMA if size else _LOCAL,
+                thread=self.thread,
+            )
+
+    def _task(self, task_type: TaskType, stream: int, kernel: records.Name = 0) -> Iterator[Record]:
+        """The task's track record, after a flip if the stream's ids have run out."""
+        batch, task = divmod(self._submitted[stream], TASK_IDS)
+        self._submitted[stream] += 1
+        flips = batch > 0 and task == 0
+        yield records.task_track(
+            self._spend(4),
+            TaskType.FLIP_TASK if flips else task_type,
+            task,
+            stream=stream,
+            device=self.rank,
+            batch=batch % 0xFFFF,  # 65535 would mean a destroyed stream.
+            kernel=0 if flips else kernel,
+            thread=self.thread,
+        )
+        if flips:
+            yield from self._task(task_type, stream, kernel)
+
+    def _span(self, kind: SpanType, begin: int, item: records.Name = 0) -> Record:
+        return records.span(kind, begin, self._spend(2), item, thread=self.thread)
+
+    def _spend(self, about_us: int) -> int:
+        self.now += self._random.randint(about_us * 600, about_us * 1400)
+        return self.now

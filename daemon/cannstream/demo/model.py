@@ -1,0 +1,93 @@
+"""The simulated model: what one training step of a small transformer asks the runtime to do."""
+
+from dataclasses import dataclass
+
+from cannstream.demo.records import Core, Tensor
+
+LAYERS = 6
+TOKENS, HIDDEN, INNER = 2048, 4096, 11008
+HOST_TO_DEVICE, DEVICE_TO_HOST = 1, 2
+_FLOAT, _INT64 = 0, 9
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    call: str
+    op_type: str
+    core: Core
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    bytes: int
+    direction: int
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    name: str
+    group: str
+    # Of two-byte elements.
+    count: int
+    reduces: bool
+
+
+Operation = Kernel | Copy | Collective
+
+_ids = Tensor((TOKENS,), _INT64)
+_state = Tensor((TOKENS, HIDDEN))
+_inner = Tensor((TOKENS, INNER))
+_scale = Tensor((HIDDEN,))
+_loss = Tensor((1,), _FLOAT)
+_weight = Tensor((HIDDEN, INNER), _FLOAT)
+
+
+def _vector(op_type: str, inputs: tuple[Tensor, ...], *outputs: Tensor) -> Kernel:
+    return Kernel(f"aclnn{op_type}", op_type, Core.AI_VECTOR_CORE, inputs, outputs)
+
+
+def _matmul(rows: int, shared: int, columns: int) -> Kernel:
+    inputs = (Tensor((rows, shared)), Tensor((shared, columns)))
+    return Kernel("aclnnMatmul", "MatMulV3", Core.AI_CORE, inputs, (Tensor((rows, columns)),))
+
+
+def _attention(op_type: str, inputs: int, outputs: int) -> Kernel:
+    return Kernel(f"aclnn{op_type}", op_type, Core.MIX_AIC, (_state,) * inputs, (_state,) * outputs)
+
+
+_FORWARD = (
+    Collective("hcom_allGather_", "weights", HIDDEN * INNER // 16, reduces=False),
+    _vector("RmsNorm", (_state, _scale), _state),
+    _matmul(TOKENS, HIDDEN, 3 * HIDDEN),
+    _attention("FlashAttentionScore", 3, 1),
+    _matmul(TOKENS, HIDDEN, HIDDEN),
+    _vector("Add", (_state, _state), _state),
+    _matmul(TOKENS, HIDDEN, 2 * INNER),
+    _vector("SwiGlu", (Tensor((TOKENS, 2 * INNER)),), _inner),
+    _matmul(TOKENS, INNER, HIDDEN),
+    _vector("Add", (_state, _state), _state),
+)
+
+_BACKWARD = (
+    _matmul(TOKENS, HIDDEN, INNER),
+    _matmul(INNER, TOKENS, HIDDEN),
+    _vector("SwiGluGrad", (_inner, Tensor((TOKENS, 2 * INNER))), Tensor((TOKENS, 2 * INNER))),
+    _matmul(TOKENS, 2 * INNER, HIDDEN),
+    _attention("FlashAttentionScoreGrad", 4, 3),
+    _matmul(TOKENS, 3 * HIDDEN, HIDDEN),
+    _vector("RmsNormGrad", (_state, _state, _scale), _state, _scale),
+    Collective("hcom_allReduce_", "gradients", HIDDEN * INNER, reduces=True),
+)
+
+STEP: tuple[Operation, ...] = (
+    Copy(TOKENS * 8, HOST_TO_DEVICE),
+    Kernel("aclnnEmbedding", "GatherV2", Core.AI_VECTOR_CORE, (Tensor((32000, HIDDEN)), _ids), (_state,)),
+    *_FORWARD * LAYERS,
+    _vector("CrossEntropyLoss", (_state, _ids), _loss),
+    *_BACKWARD * LAYERS,
+    Kernel("aclnnIsFinite", "IsFinite", Core.AI_CPU, (_loss,), (Tensor((1,), 12),)),
+    *(_vector("ApplyAdamW", (_weight,) * 4, _weight, _weight, _weight),) * LAYERS,
+    Copy(4, DEVICE_TO_HOST),
+)

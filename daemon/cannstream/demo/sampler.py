@@ -1,0 +1,52 @@
+"""A sink that passes everything on to another, and lets the demo look at what went by."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+import orjson
+
+from cannstream.sinks.base import Parcel, Sink
+
+
+class Sampler(Sink):
+    def __init__(self, sink: Sink, encoding: str) -> None:
+        super().__init__()
+        self.stats = sink.stats
+        self._sink = sink
+        self._decode: Callable[[bytes], Any] = orjson.loads if encoding == "json" else msgpack.unpackb
+        self._latest: dict[str, Parcel] = {}
+        sink.on_acknowledged = self._acknowledge
+
+    def take(self) -> list[dict[str, Any]]:
+        """The events of the latest parcel of each type, since the last call."""
+        parcels, self._latest = self._latest, {}
+        return [self._decode(event) for parcel in parcels.values() for event in parcel.events]
+
+    def send(self, parcel: Parcel) -> None:
+        self._sink.send(parcel)
+        self.sent += 1
+        self._latest[parcel.type] = parcel
+
+    def _acknowledge(self, seconds: float) -> None:
+        self.acknowledged += 1
+        self.on_acknowledged(seconds)
+
+    @property
+    def full(self) -> bool:
+        return self._sink.full
+
+    async def start(self) -> None:
+        await self._sink.start()
+
+    async def room(self) -> None:
+        await self._sink.room()
+
+    async def flush(self) -> None:
+        await self._sink.flush()
+
+    async def sync(self) -> None:
+        await self._sink.sync()
+
+    async def close(self) -> None:
+        await self._sink.close()
