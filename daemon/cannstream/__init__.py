@@ -1,1 +1,55 @@
-"""Follows Ascend CANN profiler captures live and publishes task events."""
+"""Follows Ascend CANN profiler captures live and publishes task events.
+
+The names here are the public Python interface: `read`, and what it takes and gives. Submodules are internal.
+"""
+
+from typing import TYPE_CHECKING
+
+from cannstream.events.reader import ReadError, ReadWarning, read
+from cannstream.events.types import (
+    ApiEvent,
+    CaptureEvent,
+    Compute,
+    Event,
+    FusionOpEvent,
+    Hccl,
+    HcclOpEvent,
+    Memcpy,
+    Retraction,
+    Span,
+    TaskEvent,
+    Tensor,
+    UnknownEvent,
+)
+
+__all__ = [
+    "ApiEvent",
+    "CaptureEvent",
+    "Compute",
+    "Event",
+    "FusionOpEvent",
+    "Hccl",
+    "HcclOpEvent",
+    "KafkaOptions",
+    "Memcpy",
+    "ReadError",
+    "ReadWarning",
+    "Retraction",
+    "Span",
+    "TaskEvent",
+    "Tensor",
+    "UnknownEvent",
+    "read",
+]
+
+if TYPE_CHECKING:
+    from cannstream.events.broker import KafkaOptions
+else:
+
+    def __getattr__(name: str) -> object:
+        # Loaded on first use: its module brings in NumPy, which a consumer of files does not need.
+        if name != "KafkaOptions":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from cannstream.events.broker import KafkaOptions
+
+        return KafkaOptions

@@ -1,0 +1,129 @@
+"""Cuts a stream of JSON lines or MessagePack maps into decoded values. No I/O.
+
+Damage costs the event it is in. Every event that we write opens with `v` and `type`, in bytes that no string can hold,
+so the next event can always be found.
+"""
+
+from codecs import BOM_UTF8
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import msgpack
+import msgspec
+
+MAX_EVENT_BYTES = 16 << 20
+
+_JSON_OPENING = b'{"v":1,"type":'
+_MSGPACK_OPENING = b"\xa1v\x01\xa4type"
+_TOO_LONG = f"no event ends within {MAX_EVENT_BYTES >> 20} MiB"
+_BAD_DATA = (ValueError, TypeError, RecursionError, msgspec.DecodeError, msgpack.UnpackException)
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """Stands where an event should have been."""
+
+    reason: str
+    torn_tail: bool = False
+
+
+TORN_TAIL = Fault("the last event is cut short", torn_tail=True)
+_DAMAGED = Fault("damaged MessagePack")
+
+# Gives each value with its line or offset, and returns the number of bytes it is done with.
+Values = Generator[tuple[int, object], None, int]
+
+
+class JsonLines:
+    unit = "line"
+
+    def __init__(self) -> None:
+        self._line = 1
+
+    def split(self, data: bytes, *, more_at_hand: bool, final: bool) -> Values:
+        *lines, tail = data.split(b"\n")
+        for line in lines:
+            yield from self._decode(line, None)
+            self._line += 1
+        if final:
+            yield from self._decode(tail, TORN_TAIL if tail.startswith(b"{") else None)
+        elif len(tail) > MAX_EVENT_BYTES:
+            yield self._line, Fault(_TOO_LONG)
+        else:
+            return len(data) - len(tail)
+        return len(data)
+
+    def _decode(self, line: bytes, fault: Fault | None) -> Iterator[tuple[int, object]]:
+        if not (line := line.removeprefix(BOM_UTF8).strip()):
+            return
+        try:
+            yield self._line, msgspec.json.decode(line)
+        except _BAD_DATA as error:
+            # A writer that died in mid-line leaves the next event on the same line.
+            first, *rest = line.split(_JSON_OPENING)
+            for part in filter(None, (first, *(_JSON_OPENING + part for part in rest))):
+                try:
+                    yield self._line, msgspec.json.decode(part)
+                except _BAD_DATA:
+                    yield self._line, fault or Fault(str(error))
+
+
+class MessagePackMaps:
+    unit = "byte"
+
+    def __init__(self) -> None:
+        self._offset = 0
+
+    def split(self, data: bytes, *, more_at_hand: bool, final: bool) -> Values:
+        starts = [0, *_event_starts(data)]
+        for start, end in pairwise(starts):
+            used = start + (yield from self._decode(data[start:end], start))
+            if used < end:
+                yield self._offset + used, _DAMAGED
+        used = starts[-1]
+        if not (more_at_hand and used):
+            used += yield from self._decode(data[used:], used)
+        if final and used < len(data):
+            yield self._offset + used, TORN_TAIL
+        elif len(data) - used > MAX_EVENT_BYTES:
+            yield self._offset + used, Fault(_TOO_LONG)
+            used = len(data) - 2 * len(_MSGPACK_OPENING)
+        self._offset += used
+        return used
+
+    def _decode(self, data: bytes, start: int) -> Values:
+        """The whole maps at the front of the data."""
+        # Without a limit, a damaged length would have the unpacker set aside gigabytes.
+        unpacker = msgpack.Unpacker(max_buffer_size=len(data) or 1)
+        unpacker.feed(data)
+        used = 0
+        while used < len(data):
+            try:
+                value = unpacker.unpack()
+            except _BAD_DATA:
+                break
+            if not isinstance(value, dict):
+                break
+            yield self._offset + start + used, value
+            used = unpacker.tell()
+        return used
+
+
+Framing = JsonLines | MessagePackMaps
+
+
+def framing_for(data: bytes) -> Framing:
+    """Tell the encoding from a stream's first bytes, also if they begin in mid-event."""
+    opens_map = 0x80 <= data[0] <= 0x8F or data[0] in (0xDE, 0xDF)
+    is_msgpack = _MSGPACK_OPENING in data or (opens_map and _JSON_OPENING not in data)
+    return MessagePackMaps() if is_msgpack else JsonLines()
+
+
+def _event_starts(data: bytes) -> Iterator[int]:
+    at = 0
+    while (at := data.find(_MSGPACK_OPENING, at + 1)) > 0:
+        # The map's header comes before its first key.
+        start = at - 1 if data[at - 1] >= 0x80 else at - 3 if data[at - 3 : at - 1] == b"\xde\0" else at - 5
+        if start > 0:
+            yield start

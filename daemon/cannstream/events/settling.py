@@ -1,0 +1,30 @@
+"""Keeps each id's winning revision, on disk, so that memory does not grow with the stream."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+
+import msgspec
+
+from cannstream.events.types import CLASSES, Event, UnknownEvent
+
+_KEEP_WINNER = """
+    INSERT INTO events VALUES (?, ?, ?)
+    ON CONFLICT (id) DO UPDATE SET rev = excluded.rev, body = excluded.body WHERE excluded.rev > rev
+"""
+
+
+class _Typed(msgspec.Struct):
+    type: str
+
+
+def settle(events: Iterable[Event]) -> Iterator[Event]:
+    """The winners that are not retractions, in the order in which their ids first came."""
+    # With no name, the database is a temporary file that SQLite unlinks.
+    with closing(sqlite3.connect("", check_same_thread=False)) as database:
+        database.execute("CREATE TABLE events (id TEXT UNIQUE, rev INTEGER, body BLOB)")
+        rows = ((event.id, event.rev, None if event.retracted else msgspec.json.encode(event)) for event in events)
+        database.executemany(_KEEP_WINNER, rows)
+        for (body,) in database.execute("SELECT body FROM events WHERE body IS NOT NULL ORDER BY rowid"):
+            event_type = msgspec.json.decode(body, type=_Typed).type
+            yield msgspec.json.decode(body, type=CLASSES.get(event_type, UnknownEvent))

@@ -1,0 +1,210 @@
+"""The events as a consumer sees them. `schemas/` is generated from these classes.
+
+Values that a later release may add to, such as `kind`, are plain strings, so that an old reader takes them.
+"""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+Name = str | None
+Number = int | None
+Flag = bool | None
+
+
+def _doc(description: str) -> Meta:
+    return Meta(description=description)
+
+
+Thread = Annotated[int, _doc("The host thread's id.")]
+Device = Annotated[Number, _doc("The NPU's id, as the job's runtime reports it.")]
+Model = Annotated[Number, _doc("The id of the model or ACL graph. Absent outside one.")]
+Request = Annotated[Number, _doc("The number of the model's execution. Absent outside one.")]
+Dynamic = Annotated[Flag, _doc("Whether the operator is dynamic, as opposed to part of a static graph.")]
+Group = Annotated[Name, _doc("The communication group's name.")]
+RankSize = Annotated[Number, _doc("The number of ranks in the group.")]
+DataType = Annotated[Name, _doc("The elements' type, such as FP32 or BFP16.")]
+Extents = tuple[int, ...] | None
+
+
+class Span(Struct, frozen=True, kw_only=True):
+    """A host call, from its entry to its return."""
+
+    level: Annotated[str, _doc("The layer that made the call: acl, model, node or hccl.")]
+    name: Annotated[Name, _doc("The call's or the operator's name.")] = None
+    begin_ns: Annotated[int, _doc("When the call began, in Unix nanoseconds.")]
+    end_ns: Annotated[int, _doc("When the call returned, in Unix nanoseconds.")]
+
+
+class Tensor(Struct, frozen=True, kw_only=True):
+    """An operator's input or output."""
+
+    format: Annotated[Name, _doc("The layout, such as ND. A sub-format follows a colon, as in FRACTAL_Z:3.")] = None
+    dtype: Annotated[Name, _doc("The elements' type, such as FLOAT16.")] = None
+    shape: Annotated[tuple[int, ...], _doc("The length of each dimension. Empty for a scalar.")] = ()
+
+
+class Compute(Struct, frozen=True, kw_only=True):
+    """The kernel that a task runs."""
+
+    op_name: Annotated[Name, _doc("The operator's name.")] = None
+    op_type: Annotated[Name, _doc("The operator's type, such as MatMulV2. Mostly absent at profiling level 0.")] = None
+    core_type: Annotated[Name, _doc("What runs the kernel, such as AI_CORE, AI_VECTOR_CORE or AI_CPU.")] = None
+    block_num: Annotated[Number, _doc("The number of blocks launched, or 0 if not recorded.")] = None
+    mix_block_num: Annotated[Number, _doc("The number of blocks on a MIX kernel's second kind of core.")] = None
+    dynamic: Dynamic = None
+    hf32: Annotated[Flag, _doc("Whether the operator computes in HF32.")] = None
+    attr_hash: Annotated[Name, _doc("A 64-bit hash of the operator's attributes, as decimal digits.")] = None
+    grid_dim: Annotated[Extents, _doc("A SIMT kernel's grid: three numbers.")] = None
+    block_dim: Annotated[Extents, _doc("A SIMT kernel's block: three numbers.")] = None
+    inputs: Annotated[tuple[Tensor, ...], _doc("The input tensors. Empty if not recorded.")] = ()
+    outputs: Annotated[tuple[Tensor, ...], _doc("The output tensors. Empty if not recorded.")] = ()
+
+
+class Hccl(Struct, frozen=True, kw_only=True):
+    """One step of a collective."""
+
+    master: Annotated[Flag, _doc("Whether the task is on the collective's main stream.")] = None
+    name: Annotated[Name, _doc("What the step does, such as Memcpy, Reduce_Inline or Notify_Wait.")] = None
+    group: Group = None
+    plane_id: Annotated[Number, _doc("The communication plane.")] = None
+    local_rank: Annotated[Number, _doc("This rank, in the group.")] = None
+    remote_rank: Annotated[Number, _doc("The peer's rank, in the group. Absent if there is no peer.")] = None
+    rank_size: RankSize = None
+    transport: Annotated[Name, _doc("How data moves, such as SDMA, RDMA or LOCAL.")] = None
+    link: Annotated[Name, _doc("What data moves over, such as HCCS, PCIE, ROCE or ON_CHIP.")] = None
+    data_type: DataType = None
+    rdma_type: Annotated[Name, _doc("What an RDMA send carries: RDMA_SEND_NOTIFY or RDMA_SEND_PAYLOAD.")] = None
+    bytes: Annotated[Number, _doc("The bytes that the step moves.")] = None
+    notify_id: Annotated[Name, _doc("The 64-bit id of the notification, as decimal digits, set or not.")] = None
+    estimated_ns: Annotated[Number, _doc("HCCL's estimate of the step's length. It is not a measurement.")] = None
+
+
+class Memcpy(Struct, frozen=True, kw_only=True):
+    """The copy that a task makes."""
+
+    bytes: Annotated[Number, _doc("This task's share of the bytes copied.")] = None
+    direction: Annotated[Name, _doc("From where to where, such as host_to_device.")] = None
+
+
+class Event(Struct, frozen=True, kw_only=True):
+    """What every event has."""
+
+    v: Annotated[int, _doc("The version of the event format.")]
+    type: Annotated[str, _doc("The event's type.")]
+    id: Annotated[str, _doc("Names one fact, across the cluster, live and in a replay. Treat it as opaque.")]
+    rev: Annotated[int, Meta(ge=0, le=2**63 - 1, description="The revision. For one id, the highest wins.")]
+    node: Annotated[str, _doc("The machine's name.")]
+    capture: Annotated[str, _doc("The name of the capture's folder.")]
+    labels: Annotated[dict[str, str], _doc("The operator's labels. Absent if there are none.")] = {}
+    time_ns: Annotated[int, _doc("When it happened, or began, in Unix nanoseconds by the node's clock.")]
+    retracted: Annotated[bool, _doc("Present and true on a revision that withdraws its id.")] = False
+
+
+class TaskEvent(Event, frozen=True, kw_only=True):
+    """A task that the host submitted to a device's stream."""
+
+    kind: Annotated[str, _doc("compute for a kernel, hccl for a step of a collective, or host for any other task.")]
+    thread_id: Thread
+    device_id: Device = None
+    stream_id: Annotated[Number, _doc("The stream, on its device.")] = None
+    batch_id: Annotated[Number, _doc("Tells apart tasks of one stream whose task_id has wrapped.")] = None
+    task_id: Annotated[Number, _doc("The task's number, in its stream and batch.")] = None
+    context_id: Annotated[Number, _doc("The part of an FFTS+ or MIX task that this event is.")] = None
+    task_type: Annotated[Name, _doc("The runtime's task type, such as KERNEL_AIVEC or MEMCPY_ASYNC.")] = None
+    kernel_name: Annotated[Name, _doc("The kernel's name, where the runtime gives one.")] = None
+    model_id: Model = None
+    request_id: Request = None
+    api: Annotated[Span | None, _doc("The host call that submitted the task.")] = None
+    compute: Annotated[Compute | None, _doc("The kernel. A task of kind hccl can have one too.")] = None
+    hccl: Annotated[Hccl | None, _doc("The step of a collective.")] = None
+    memcpy: Annotated[Memcpy | None, _doc("The copy, for a MEMCPY_ASYNC task whose size was recorded.")] = None
+
+
+class HcclOpEvent(Event, frozen=True, kw_only=True):
+    """One launch of a collective, however many tasks it takes. Its times are the host's, not the device's."""
+
+    end_ns: Annotated[int, _doc("When the launch returned, in Unix nanoseconds.")]
+    name: Annotated[Name, _doc("The operator's name.")] = None
+    op_type: Annotated[Name, _doc("The operator's type, such as hcom_allReduce_.")] = None
+    thread_id: Thread
+    device_id: Device = None
+    model_id: Model = None
+    request_id: Request = None
+    dynamic: Dynamic = None
+    relay: Annotated[Flag, _doc("Whether HCCL reports that the collective is relayed.")] = None
+    retry: Annotated[Flag, _doc("Whether HCCL reports that the collective is retried.")] = None
+    data_type: DataType = None
+    algorithm: Annotated[Name, _doc("The algorithm at each level of the topology, such as MESH-RING.")] = None
+    count: Annotated[Number, _doc("The number of elements.")] = None
+    group: Group = None
+    rank: Annotated[Number, _doc("This rank, in the group.")] = None
+    rank_size: RankSize = None
+    bytes: Annotated[Number, _doc("The payload: count times the size of an element.")] = None
+    seq: Annotated[
+        Number,
+        _doc("Its place among this capture's collectives of the group, from 0. Ranks that began apart count apart."),
+    ] = None
+    kfc: Annotated[Span | None, _doc("The launch of the AI CPU kernel that carries out the collective.")] = None
+
+
+class FusionOpEvent(Event, frozen=True, kw_only=True):
+    """Operators that the graph compiler fused into one."""
+
+    model_id: Model = None
+    name: Annotated[Name, _doc("The fused operator's name.")] = None
+    members: Annotated[tuple[str, ...], _doc("The names of the operators that went into it.")] = ()
+    input_bytes: Annotated[Number, _doc("Memory for its inputs.")] = None
+    output_bytes: Annotated[Number, _doc("Memory for its outputs.")] = None
+    weight_bytes: Annotated[Number, _doc("Memory for its weights.")] = None
+    workspace_bytes: Annotated[Number, _doc("Memory for its workspace.")] = None
+    total_bytes: Annotated[Number, _doc("Its memory in all.")] = None
+
+
+class CaptureEvent(Event, frozen=True, kw_only=True):
+    """A capture began or ended, or some of its data was lost."""
+
+    state: Annotated[str, _doc("began, ended or lost.")]
+    capture_id: Annotated[str, _doc("Tells apart captures whose folders have the same name.")]
+    hostname: Annotated[Name, _doc("began: the host name that the job saw, which may be its container's.")] = None
+    pid: Annotated[Number, _doc("began: the job's process id, as the job saw it.")] = None
+    process: Annotated[Name, _doc("began: the name of the job's process.")] = None
+    rank: Annotated[Number, _doc("began: the job's rank, where the profiler recorded it.")] = None
+    platform: Annotated[Number, _doc("began: the profiler's number for the chip family.")] = None
+    level: Annotated[Number, _doc("began: the profiling level.")] = None
+    clock: Annotated[Name, _doc("began: recorded, or estimated if start_info is missing and times are a guess.")] = None
+    clean: Annotated[Flag, _doc("ended: whether the job left its end marker.")] = None
+    reason: Annotated[Name, _doc("lost: deleted, damaged or limit.")] = None
+    detail: Annotated[Name, _doc("lost: what happened, in one sentence for people.")] = None
+    file: Annotated[Name, _doc("lost: the file concerned.")] = None
+    bytes: Annotated[Number, _doc("lost: how many bytes, where that is known.")] = None
+    end_ns: Annotated[Number, _doc("lost: where the gap ends, in Unix nanoseconds, where that is known.")] = None
+
+
+class ApiEvent(Event, frozen=True, kw_only=True):
+    """A host call of any level. These are sent only on request."""
+
+    end_ns: Annotated[int, _doc("When the call returned, in Unix nanoseconds.")]
+    thread_id: Thread
+    level: Annotated[str, _doc("acl, model, node, hccl, runtime, or the digits of a level with no name.")]
+    name: Annotated[Name, _doc("The call's or the operator's name.")] = None
+    span_type: Annotated[Name, _doc("The name of the span's type, such as launch.")] = None
+
+
+class Retraction(Event, frozen=True, kw_only=True):
+    """Withdraws an event of any type: forget the lower revisions of this id."""
+
+
+class UnknownEvent(Event, frozen=True, kw_only=True):
+    """An event of a type that a later release added."""
+
+    fields: dict[str, Any] = {}
+
+
+CLASSES: dict[str, type[Event]] = {
+    "task": TaskEvent,
+    "hccl_op": HcclOpEvent,
+    "fusion_op": FusionOpEvent,
+    "capture": CaptureEvent,
+    "api": ApiEvent,
+}
