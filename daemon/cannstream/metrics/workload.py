@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cannstream.events.table import Table
+from cannstream.events.table import Choice, Form, Piece, Table
 from cannstream.metrics import catalog
 from cannstream.metrics.catalog import Spec
 from cannstream.metrics.tally import Key, Tally
@@ -13,10 +13,33 @@ from cannstream.metrics.tally import Key, Tally
 UNKNOWN = "unknown"
 NS_PER_SECOND = 1e9
 
+# What the metrics tell apart in tasks: device, kind, task type, a kernel's operator type, and whether it has `hccl`.
+Sort = tuple[int | str, str, str, str | None, bool]
+
 
 def synchronizes(call: str) -> bool:
     """Whether this ACL call waits for the device to finish earlier work."""
     return "Synchronize" in call or call.endswith("WithDevSync")
+
+
+def _sorted_tasks(forms: Choice[Form]) -> Choice[Sort]:
+    """Each row's sort. A job has thousands of forms but few sorts, so this is the only loop over forms."""
+    used = np.flatnonzero(np.bincount(forms.index))
+    sorts: dict[Sort, int] = {}
+    places = []
+    for at in used.tolist():
+        fields = forms.values[at].fields
+        sort = (
+            fields.get("device_id", UNKNOWN),
+            fields["kind"],
+            fields.get("task_type", UNKNOWN),
+            fields["compute"].get("op_type", UNKNOWN) if "compute" in fields else None,
+            "hccl" in fields,
+        )
+        places.append(sorts.setdefault(sort, len(sorts)))
+    place_of_form = np.zeros(used[-1] + 1, np.int64)
+    place_of_form[used] = places
+    return Choice(list(sorts), place_of_form[forms.index])
 
 
 class Workload:
@@ -50,26 +73,23 @@ class Workload:
                 yield spec, key, value
 
     def _count_tasks(self, table: Table) -> None:
-        forms = table.forms
-        communicates = False
-        for (form, tasks), (_, launches), (_, launch_ns) in zip(
-            forms.totals(),
-            forms.totals(table.measures["launches"]),
-            forms.totals(table.measures["launch_ns"]),
+        sorts = _sorted_tasks(table.forms)
+        for (sort, tasks), (_, launches), (_, launch_ns) in zip(
+            sorts.totals(),
+            sorts.totals(table.measures["launches"]),
+            sorts.totals(table.measures["launch_ns"]),
             strict=True,
         ):
-            fields = form.fields
-            device = str(fields.get("device_id", UNKNOWN))
-            self._tasks.add((device, fields["kind"], fields.get("task_type", UNKNOWN)), tasks)
-            if (launches or launch_ns) and "compute" in fields:
-                self._launches.add((fields["compute"].get("op_type", UNKNOWN),), launches, launch_ns / NS_PER_SECOND)
-            communicates = communicates or "hccl" in fields
-        if communicates:
-            self._count_transfers(table)
+            device, kind, task_type, op_type, _ = sort
+            self._tasks.add((str(device), kind, task_type), tasks)
+            if op_type is not None and (launches or launch_ns):
+                self._launches.add((op_type,), launches, launch_ns / NS_PER_SECOND)
+        has_hccl = np.array([sort[-1] for sort in sorts.values])
+        if has_hccl.any():
+            self._count_transfers(table.pieces("hccl")[has_hccl[sorts.index]])
 
-    def _count_transfers(self, table: Table) -> None:
-        has_slot = np.array(["hccl" in form.fields for form in table.forms.values])
-        for piece, tasks in table.pieces("hccl")[has_slot[table.forms.index]].totals():
+    def _count_transfers(self, steps: Choice[Piece]) -> None:
+        for piece, tasks in steps.totals():
             hccl = piece.value
             if hccl and hccl.get("bytes"):
                 key = (hccl.get("group", UNKNOWN), hccl.get("link", UNKNOWN), hccl.get("transport", UNKNOWN))
