@@ -118,9 +118,10 @@ def _load(ctx: click.Context, _: click.Parameter, path: str | None) -> None:
     del known["config"]
     values: dict[str, Any] = {}
     for written, value in _read(path).items():
-        key = written.strip().lower().replace("-", "_")
+        key = _key(written)
         if key not in known:
-            hint = near(key, known) or ("; settings go before any [section]" if isinstance(value, dict) else "")
+            table = isinstance(value, dict)
+            hint = (near(key, ["label"]) or "; settings go before any [section]") if table else near(key, known)
             raise click.UsageError(f"{path}: unknown key {written!r}{hint}")
         name = known[key].name or key
         if name in values:
@@ -129,7 +130,7 @@ def _load(ctx: click.Context, _: click.Parameter, path: str | None) -> None:
             values[name] = known[key].from_toml(value)
         except ValueError as error:
             raise click.UsageError(f"Invalid value for {key!r} in {path}: {error}") from None
-        if isinstance(value, dict) and (stray := sorted(value.keys() & known.keys())):
+        if isinstance(value, dict) and (stray := [inner for inner in value if _key(inner) in known]):
             # TOML puts all that follows `[label]` in that table, which would turn a setting into a label unseen.
             remedy = f'move it above that line, or, if it is a label, write {key} = ["{stray[0]}=..."]'
             raise click.UsageError(f"{path}: the setting {stray[0]!r} is inside [{written}]; {remedy}")
@@ -159,6 +160,10 @@ def _read(path: str) -> dict[str, Any]:
         raise click.UsageError(f"{path}: not valid TOML: nested too deeply") from None
     except ValueError as error:
         raise click.UsageError(f"{path}: not valid TOML: {error}") from None
+
+
+def _key(written: str) -> str:
+    return written.strip().lower().replace("-", "_")
 
 
 def _text(value: Any) -> str:
