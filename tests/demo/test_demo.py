@@ -1,0 +1,69 @@
+import json
+import signal
+import socket
+from urllib.request import urlopen
+
+import pytest
+
+from support.command import cannstream, metrics_url, on_terminal, started, wait_for, winners
+
+
+def test_it_shows_events_and_figures_then_cleans_up(tmp_path):
+    result = cannstream("demo", "--seconds", 2.5, "--ranks", 2, "--encoding", "msgpack", env={"TMPDIR": str(tmp_path)})
+    assert result.returncode == 0, result.stderr
+    lines = result.stdout.splitlines()
+    assert "task" in [json.loads(line)["type"] for line in lines if line.startswith("{")]
+    assert sum(line.endswith(" delivered") for line in lines) >= 2
+    assert "\x1b" not in result.stdout + result.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_every_event_reaches_standard_output_and_nothing_else_does():
+    result = cannstream("demo", "--seconds", 0.6, "--ranks", 3, "--sink", "-")
+    assert result.returncode == 0, result.stderr
+    events = winners(result.stdout)
+    assert [event["clean"] for event in events if event.get("state") == "ended"] == [True] * 3
+    assert {event["kind"] for event in events if event["type"] == "task"} == {"host", "compute", "hccl"}
+    assert all(event["compute"]["op_type"].isidentifier() for event in events if "compute" in event)
+    assert result.stderr.splitlines()[-1].endswith(f"; {len(result.stdout.splitlines()):,} delivered")
+
+
+def test_a_terminal_gets_tables():
+    status, drawn = on_terminal("demo", "--seconds", 2.5, "--ranks", 2)
+    assert status == 0
+    for words in ("launches", "MatMulV3", "aclrtSynchronizeStream", "hcom_allReduce_", "compute task"):
+        assert words in drawn
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_without_a_time_limit_it_runs_until_stopped(tmp_path, number):
+    with started("demo", "--seconds", 0, "--ranks", 2, env={"TMPDIR": str(tmp_path)}) as process:
+        url = metrics_url(process)
+        wait_for(lambda: b'op_type="MatMulV3"' in urlopen(url).read())
+        process.send_signal(number)
+        assert process.wait(30) == 0
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_it_fills_a_kafka_topic_and_still_shows_events(kafka):
+    topic = kafka.create_topic()
+    result = cannstream("demo", "--seconds", 1.5, "--ranks", 2, "--sink", kafka.url(topic))
+    assert result.returncode == 0, result.stderr
+    lines = result.stdout.splitlines()
+    delivered = int(lines[-1].split()[-2].replace(",", ""))
+    stored = [json.loads(line) for line in kafka.console_consume(topic, delivered)]
+    shown = [json.loads(line) for line in lines if line.startswith("{")]
+    assert shown
+    assert all(event in stored for event in shown)
+    assert sum(event.get("state") == "ended" for event in stored) == 2
+
+
+def test_it_fails_when_no_broker_takes_the_events():
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{refusing.getsockname()[1]}"
+        result = cannstream("demo", "--seconds", 0.3, "--ranks", 2, "--sink", f"kafka://{address}/t")
+    last = result.stderr.splitlines()[-1]
+    assert result.returncode == 1
+    assert last.startswith("cannstream: not every event was delivered")
+    assert address in last
