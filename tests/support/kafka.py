@@ -64,8 +64,8 @@ def jars():
     return folder
 
 
-def _run(command, *, timeout=START_SECONDS, cwd=None):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, cwd=cwd)
+def _run(command, *, timeout=START_SECONDS, cwd=None, given=""):
+    done = subprocess.run(command, input=given, capture_output=True, text=True, timeout=timeout, cwd=cwd)
     if done.returncode:
         raise RuntimeError(f"{command[0]} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
     return done.stdout
@@ -201,9 +201,9 @@ class Broker:
         arguments += [word for setting in properties for word in ("--property", setting)]
         return self.tool("consumer.ConsoleConsumer", *arguments).removesuffix("\n").split("\n")
 
-    def tool(self, name, *arguments):
-        """The output of one of Kafka's Java tools."""
-        return _run(_java(f"org.apache.kafka.tools.{name}", *arguments))
+    def tool(self, name, *arguments, given=""):
+        """The output of one of Kafka's Java tools, with `given` as its input."""
+        return _run(_java(f"org.apache.kafka.tools.{name}", *arguments), given=given)
 
     def _write_config(self):
         ports = {"PLAINTEXT": self.port, **self.ports}

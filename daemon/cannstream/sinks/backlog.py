@@ -17,7 +17,7 @@ RECORD_OVERHEAD = 80
 BATCH_OVERHEAD = 61
 # Bounds the work of compressing and sending that is done in one go.
 ROUND_BYTES = 4 << 20
-_MEASURED_AT_ONCE = 512
+_MEASURED_AT_ONCE = 128
 
 
 @dataclass(slots=True)
@@ -43,13 +43,18 @@ class Batch:
         events, overhead = waiting.parcel.events, RECORD_OVERHEAD + len(waiting.parcel.key)
         end = waiting.confirmed
         while end < len(events):
-            sizes = list(accumulate(len(event) + overhead for event in events[end : end + _MEASURED_AT_ONCE]))
-            count = bisect_right(sizes, limit - self.size) or (0 if self.events else 1)
-            if count:
-                self.size += sizes[count - 1]
-                self.events += count
-                end += count
-            if count < len(sizes):
+            stretch = events[end : end + _MEASURED_AT_ONCE]
+            size = sum(map(len, stretch)) + overhead * len(stretch)
+            if self.size + size > limit:
+                sizes = list(accumulate(len(event) + overhead for event in stretch))
+                count = bisect_right(sizes, limit - self.size) or (0 if self.events else 1)
+                size = sizes[count - 1] if count else 0
+            else:
+                count = len(stretch)
+            self.size += size
+            self.events += count
+            end += count
+            if count < len(stretch):
                 break
         if end > waiting.confirmed:
             self.parts.append((waiting, events[waiting.confirmed : end]))

@@ -97,6 +97,8 @@ class KafkaSink(QueuedSink):
     # The rest runs in the thread.
 
     def _deliver(self) -> None:
+        # Once glibc has freed a block this large it keeps smaller ones. Else each batch faults in new pages.
+        bytes(2 * ROUND_BYTES)
         with contextlib.suppress(asyncio.CancelledError):
             uvloop.run(self._keep_publishing())
 
@@ -132,7 +134,7 @@ class KafkaSink(QueuedSink):
 
     async def _publish(self, producer: Producer) -> None:
         check_at = 0.0
-        while True:
+        while not self._closing:
             self._collect_mail()
             if not producer.knows(self._topics):
                 await producer.check(self._topics)

@@ -3,16 +3,21 @@
 A kill can leave half an event at the end, and a power cut can leave zeros. Neither was acknowledged and saved in a
 checkpoint, so both will be sent again and may be cut off. Nothing else is ever cut: every event opens with its `v`
 field, and that is how ours are told from other data.
+
+Zeros can complete the last value of a torn MessagePack event. That one stays, since a sound event may end in zeros
+too; it is sent again with a higher `rev`.
 """
 
 import os
 import re
+from collections import deque
 
 import msgpack
 import orjson
 
 # A torn end is looked for in this much of the file, and then in the larger stretch: more than the sink writes at once.
 _WINDOWS = (1 << 20, 64 << 20)
+_OPENINGS_TRIED = 1000
 _JSON_OPENING = b'{"v":1,"type":"'
 _MSGPACK_OPENINGS = tuple(
     header + b"\xa1v\x01\xa4type"
@@ -74,14 +79,16 @@ def _torn_json(tail: bytes, whole_file: bool) -> int | None:
 
 def _torn_msgpack(tail: bytes, whole_file: bool) -> int | None:
     """The length of the torn end, or None if this stretch does not tell."""
-    # A number inside an event can look like an opening, so one counts only if whole events follow it.
-    starts = [0] if whole_file else (match.start() for match in _MSGPACK_EVENT.finditer(tail))
-    for start in starts:
-        end = start + _length_of_events(tail[start:])
-        if whole_file or end > start:
-            rest = tail[end:]
-            return len(rest) if _opens_as(rest, _MSGPACK_OPENINGS) and _is_unfinished(rest.rstrip(b"\0")) else None
-    return None
+    # A number inside an event can look like an opening, so one counts only if a whole event follows it.
+    for opening in reversed(deque(_MSGPACK_EVENT.finditer(tail), _OPENINGS_TRIED)):
+        if length := _length_of_events(tail[opening.start() :]):
+            rest = tail[opening.start() + length :]
+            break
+    else:
+        if not whole_file:
+            return None
+        rest = tail
+    return len(rest) if _opens_as(rest, _MSGPACK_OPENINGS) and _is_unfinished(rest.rstrip(b"\0")) else None
 
 
 def _length_of_events(data: bytes) -> int:
