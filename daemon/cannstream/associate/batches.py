@@ -1,0 +1,143 @@
+"""Batch ids: how often a stream's task ids had wrapped, counted from its flip records."""
+
+from bisect import insort
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cannstream.associate.scene import FLIP_TASK, only_tasks
+from cannstream.associate.source import LAST_STAMP, Source, Traits
+from cannstream.capture.records import Ints, Records
+
+MAX_FLIPS = 200_000
+# A flip loses the race for id 0 by microseconds. Tasks older than this keep their batch.
+RACE_NS = 10**9
+
+_DESTROYED = 0xFFFF
+_LAST_PLACE = 2**63 - 1
+
+
+class Flip(NamedTuple):
+    stamp: int
+    place: int
+    # Its own task id, or 0 if it cannot have lost the race.
+    task: int
+    # The new batch begins after this stamp and place.
+    after_stamp: int
+    after_place: int
+
+
+def stream_keys(records: Records) -> Ints:
+    return records["device"].astype(np.int64) << 16 | records["stream"]
+
+
+def flips_in(tracks: Records) -> list[tuple[int, Flip]]:
+    flips = tracks.where(tracks["task_type"] == FLIP_TASK)
+    columns = (stream_keys(flips), flips["stamp"], flips.places, flips["task"])
+    return [
+        (stream, Flip(stamp, place, 0 if word >> 16 == _DESTROYED else word & 0xFFFF, stamp, _LAST_PLACE))
+        for stream, stamp, place, word in zip(*(column.tolist() for column in columns), strict=True)
+    ]
+
+
+@dataclass(frozen=True, slots=True)
+class Batches:
+    """By device and stream. It is never changed: `adding` and the others give a new one."""
+
+    flips: Mapping[int, list[Flip]] = field(default_factory=dict)
+    # The number of flips that are older than any record still on disk.
+    folded: Mapping[int, int] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.flips.values()))
+
+    def ids(self, tracks: Records, traits: Traits) -> tuple[Ints, Ints]:
+        """The batch id and task id of each track record."""
+        words = tracks["task"].astype(np.int64)
+        batches = np.zeros(len(tracks), np.int64)
+        if traits.v6:
+            return batches, words
+        if not traits.counts_flips:
+            return words >> 16, words & 0xFFFF
+        streams = stream_keys(tracks)
+        for stream in self.flips.keys() & np.unique(streams).tolist() if self.flips else ():
+            rows = np.flatnonzero(streams == stream)
+            batches[rows] = self.folded.get(stream, 0) + _passed(
+                self.flips[stream], tracks["stamp"][rows], tracks.places[rows]
+            )
+        return batches, words & 0xFFFF
+
+    def adding(self, new: Iterable[tuple[int, Flip]]) -> "Batches":
+        changed: dict[int, list[Flip]] = {}
+        for stream, flip in new:
+            if stream not in changed:
+                changed[stream] = list(self.flips.get(stream, ()))
+            insort(changed[stream], flip)
+        return Batches({**self.flips, **changed}, self.folded) if changed else self
+
+    def racing(self, first_stamp: int, last_stamp: int, traits: Traits) -> list[tuple[int, int]]:
+        """The stream and position of each flip whose race may be changed by track records in this range."""
+        reach = int(RACE_NS / traits.tick_ns)
+        return [
+            (stream, at)
+            for stream, flips in self.flips.items()
+            for at, flip in enumerate(flips)
+            if flip.task and flip.stamp >= first_stamp and flip.stamp - reach <= last_stamp
+        ]
+
+    def deciding(self, stream: int, at: int, source: Source, traits: Traits) -> "Batches":
+        """Go back from a flip while the stream's task ids are below its own: those tasks took their ids after it."""
+        flip = self.flips[stream][at]
+        oldest = max(flip.stamp - int(RACE_NS / traits.tick_ns), 0)
+        start = (oldest, _LAST_PLACE)
+        for first in (max(flip.stamp - int(1e6 / traits.tick_ns), oldest), oldest):
+            if ends := list(_ends_of_old_batch(source.fetch("task_track", first + 1, flip.stamp), stream, flip.task)):
+                start = max(ends)
+                break
+        if start == flip[3:]:
+            return self
+        flips = self.flips[stream].copy()
+        flips[at] = flip._replace(after_stamp=start[0], after_place=start[1])
+        return Batches({**self.flips, stream: flips}, self.folded)
+
+    def first_difference(self, earlier: "Batches") -> int:
+        """No task before this stamp had another batch in `earlier`."""
+        first = LAST_STAMP
+        for stream, flips in self.flips.items():
+            if flips is not (former := earlier.flips.get(stream, [])):
+                by_place = {flip.place: flip for flip in former}
+                for flip in set(flips) - set(former):
+                    first = min(first, flip.after_stamp, by_place.get(flip.place, flip).after_stamp)
+        return first
+
+    def folding(self, stamp: int, spared: set[int]) -> "Batches":
+        """Keep only a count of the flips before `stamp`, but for the spared streams."""
+        flips, folded = dict(self.flips), dict(self.folded)
+        for stream in self.flips.keys() - spared:
+            flips[stream] = [flip for flip in self.flips[stream] if flip.stamp >= stamp]
+            folded[stream] = folded.get(stream, 0) + len(self.flips[stream]) - len(flips[stream])
+        return Batches(flips, folded)
+
+
+def _ends_of_old_batch(parts: Iterable[Records], stream: int, task: int) -> Iterator[tuple[int, int]]:
+    for tracks in map(only_tasks, parts):
+        older = tracks.where((stream_keys(tracks) == stream) & (tracks["task"] & 0xFFFF >= task))
+        if len(older):
+            stamp = older["stamp"].max()
+            yield int(stamp), int(older.places[older["stamp"] == stamp].max())
+
+
+def _passed(flips: list[Flip], stamps: Any, places: Ints) -> Ints:
+    """How many of the flips each task comes after."""
+    starts, earliest = [], (LAST_STAMP, _LAST_PLACE)
+    for flip in reversed(flips):
+        earliest = min(earliest, flip[3:])
+        starts.append(earliest)
+    after_stamps, after_places = np.array(starts[::-1], np.int64).reshape(-1, 2).T
+    passed = np.searchsorted(after_stamps, stamps, "left")
+    tied_until = np.searchsorted(after_stamps, stamps, "right")
+    for row in np.flatnonzero(tied_until > passed).tolist():
+        passed[row] += np.searchsorted(after_places[passed[row] : tied_until[row]], places[row], "left")
+    return passed

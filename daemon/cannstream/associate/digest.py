@@ -1,0 +1,84 @@
+"""64-bit digests of rows, which tell a repeated operator from a new one. They never leave the process."""
+
+from collections.abc import Callable
+from itertools import compress
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cannstream.capture.records import Ints, Rows
+
+Digests = NDArray[np.uint64]
+T = TypeVar("T")
+
+_WEIGHTS = np.random.default_rng().integers(0, 2**64, 64, np.uint64) | np.uint64(1)
+_STIR = np.uint64(0x9E3779B97F4A7C15)
+
+
+def of_words(words: NDArray[np.uint32]) -> Digests:
+    """One for each row of a matrix."""
+    digests: Digests = np.einsum("ij,j->i", words, _WEIGHTS[: words.shape[1]], dtype=np.uint64)
+    return digests
+
+
+def of_bytes(rows: Rows, start: int, end: int) -> Digests:
+    return of_words(rows.view(np.uint32).reshape(len(rows), rows.itemsize // 4)[:, start // 4 : end // 4])
+
+
+def combine(*columns: NDArray[Any]) -> Digests:
+    digests = np.full(len(columns[0]), _WEIGHTS[0])
+    for column in columns:
+        digests ^= column.astype(np.uint64, copy=False)
+        digests *= _STIR
+        digests ^= digests >> np.uint64(32)
+        digests *= _WEIGHTS[1]
+    return digests ^ (digests >> np.uint64(29))
+
+
+def distinct(digests: Digests) -> tuple[list[int], Ints, Ints]:
+    """The distinct digests, a row that has each, and each row's position among them."""
+    order = np.argsort(digests)
+    ordered = digests[order]
+    first = np.ones(len(order), bool)
+    first[1:] = ordered[1:] != ordered[:-1]
+    positions = np.empty(len(order), np.int64)
+    positions[order] = np.cumsum(first) - 1
+    return ordered[first].tolist(), order[first], positions
+
+
+class Cache(Generic[T]):
+    """What each digest meant. When the weights pass the capacity, what was not used since the last time is dropped.
+
+    A value that weighs 0 is not kept.
+    """
+
+    def __init__(self, capacity: int, weigh: Callable[[T], int]) -> None:
+        self._capacity, self._weigh = capacity, weigh
+        self._recent: dict[int, T] = {}
+        self._older: dict[int, T] = {}
+        self._weight = 0
+
+    def lookup(self, digests: Digests, make: Callable[[Ints], list[T]]) -> tuple[list[T], Ints]:
+        """The distinct meanings, and each row's position among them. `make` is given a row for each new digest."""
+        keys, rows, positions = distinct(digests)
+        values: list[Any] = list(map(self._recent.get, keys))
+        absent = [at for at, value in enumerate(values) if value is None]
+        if absent:
+            for at in absent:
+                values[at] = self._older.get(keys[at])
+            new = [at for at in absent if values[at] is None]
+            for at, value in zip(new, make(rows[new]), strict=True):
+                values[at] = value
+            self._keep({keys[at]: values[at] for at in absent})
+        return values, positions
+
+    def _keep(self, entries: dict[int, T]) -> None:
+        weights = list(map(self._weigh, entries.values()))
+        weight = sum(weights)
+        if weight > self._capacity:
+            return
+        if self._weight + weight > self._capacity:
+            self._older, self._recent, self._weight = self._recent, {}, 0
+        self._recent.update(compress(entries.items(), weights))
+        self._weight += weight

@@ -1,0 +1,70 @@
+"""The events of one window, as one view gives them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from cannstream.associate import plain_events, sequence
+from cannstream.associate.collectives import Collectives
+from cannstream.associate.meanings import Meanings
+from cannstream.associate.scene import Scene
+from cannstream.associate.tasks import TaskBuilder
+from cannstream.associate.view import View
+from cannstream.associate.window import Window
+from cannstream.capture.names import NameKey
+from cannstream.capture.records import Ints, Rows
+from cannstream.events.table import Table
+
+# Stands among the event types for `api` events of the acl level alone, which is all that metrics need.
+ACL_CALLS = "acl_calls"
+
+
+@dataclass(slots=True)
+class Outcome:
+    # By type. No table is empty.
+    tables: dict[str, Table] = field(default_factory=dict)
+    missing: set[NameKey] = field(default_factory=set)
+    # The stream, task id and stamp of the kernels that a late ACL graph record could describe.
+    outside_nodes: tuple[Ints, Ints, Ints] | None = None
+    # By type, the keys and stamps of events that an earlier view may have had and this one has not.
+    surplus: dict[str, tuple[Rows, Ints]] = field(default_factory=dict)
+
+
+class Evaluation:
+    """Any method may raise `Overfull`."""
+
+    def __init__(self, view: View, after: int, until: int) -> None:
+        self.view = view
+        self.window = Window(view.source, after, until)
+        self.scene = Scene(self.window, view.traits)
+
+    @cached_property
+    def collectives(self) -> Collectives:
+        return Collectives(self.scene)
+
+    def outcome(self, types: Collection[str], counts: sequence.Counts, *, surplus: bool = False) -> Outcome:
+        """`counts` are each group's collectives before the window."""
+        view, scene = self.view, self.scene
+        meanings = Meanings(view.memory, view.names)
+        outcome, tables = Outcome(missing=meanings.missing), []
+        if "task" in types and len(scene.tasks):
+            builder = TaskBuilder(scene, view, meanings)
+            tables.append(builder.table())
+            outcome.outside_nodes = builder.outside_nodes()
+            if surplus:
+                outcome.surplus["task"] = builder.surplus()
+        if "hccl_op" in types:
+            if len(self.collectives):
+                tables.append(
+                    self.collectives.table(view, meanings, sequence.number(self.collectives.groups, counts)[0])
+                )
+            if surplus:
+                outcome.surplus["hccl_op"] = self.collectives.surplus()
+        if "fusion_op" in types and len(scene.fusions.records):
+            tables.append(plain_events.fusion_table(scene, view, meanings))
+            if surplus:
+                outcome.surplus["fusion_op"] = plain_events.surplus_fusions(scene)
+        if "api" in types or ACL_CALLS in types:
+            tables.append(plain_events.api_table(self.window, view, meanings, acl_only="api" not in types))
+        outcome.tables = {table.type: table for table in tables if len(table)}
+        return outcome

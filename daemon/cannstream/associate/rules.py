@@ -1,0 +1,235 @@
+"""What one track record becomes, given the spans around it and their details.
+
+These rules run once for each distinct operator, not for each record. So they see nothing that changes from one launch
+to the next: times, ids, tensors and transfers are slots, filled in later.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cannstream.associate.naming import Namer, Span, enum_name, known
+from cannstream.associate.source import Traits
+from cannstream.capture.enums import CORE_TYPE
+from cannstream.capture.records import NO_ID, RUNTIME
+from cannstream.events.table import Fields, Form, Slot, present
+
+NO_CONTEXT = NO_ID
+
+_CORE_OF_KERNEL = {
+    "KERNEL_AICORE": "AI_CORE",
+    "KERNEL_AIVEC": "AI_VECTOR_CORE",
+    "KERNEL_SIMT": "AI_VECTOR_CORE",
+    "KERNEL_AICPU": "AI_CPU",
+    "KERNEL_MIX_AIC": "MIX_AIC",
+    "KERNEL_MIX_AIV": "MIX_AIV",
+}
+_MIXED = ("KERNEL_MIX_AIC", "KERNEL_MIX_AIV")
+_HAS_CONTEXTS = ("KERNEL_AICORE", "KERNEL_AIVEC", "KERNEL_SIMT", "FFTS_PLUS", *_MIXED)
+_CORE_IN_COLLECTIVE = {"KERNEL_AICPU": "HCCL_AI_CPU", "KERNEL_AICORE": "COMMUNICATION"}
+_TENSOR_SLOTS = {"inputs": Slot("inputs"), "outputs": Slot("outputs")}
+_NO_TENSORS: Fields = {"inputs": [], "outputs": []}
+
+
+class Operator(NamedTuple):
+    """From `node_basic_info` or `capture_op_info`."""
+
+    name: int
+    op_type: int
+    core_type: int
+    blocks: int
+    hf32: bool
+    dynamic: bool
+
+
+class GraphKernel(NamedTuple):
+    """A kernel as an ACL graph describes it."""
+
+    operator: Operator
+    attr_hash: int
+    tensors: bytes
+
+
+class Node(NamedTuple):
+    span: Span
+    operator: Operator | None
+    attr_hash: int | None
+    # From its latest context record: the ids, and the name that the record gives.
+    contexts: list[int] | None
+    contexts_name: int
+
+
+class Communication(NamedTuple):
+    span: Span
+    # The ids in its context records' ranges, and the contexts that its `hccl_info` records name.
+    contexts: list[int]
+    described: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Track:
+    device: int
+    task_type: int
+    kernel: int
+    # The record's extra words, where it has them.
+    launch: list[int] | None
+    model: int
+    has_request: bool
+    has_copy: bool
+    parent: Span | None
+    node: Node | None
+    communication: Communication | None
+    graph_kernel: GraphKernel | None
+
+
+class Task(NamedTuple):
+    context: int
+    form: Form
+
+
+def is_bare_kernel_type(task_type: str) -> bool:
+    return task_type in _CORE_OF_KERNEL
+
+
+def may_be_kernel(task_type: str) -> bool:
+    return task_type.startswith("KERNEL") or task_type in ("STARS_COMMON", "FFTS_PLUS")
+
+
+def api_is_node(track: Track, namer: Namer) -> bool:
+    """Whether the record is a kernel or communication, which its node span speaks for."""
+    if track.node is None:
+        return False
+    return bool(track.communication) or _is_kernel(namer.type_name(RUNTIME, track.task_type), track.node, None, namer)
+
+
+def tasks_of(track: Track, traits: Traits, namer: Namer, graph_tensors: Fields) -> list[Task]:
+    """The record's tasks. Their order is part of their ids."""
+    task_type = namer.type_name(RUNTIME, track.task_type)
+    node = track.node
+    communication = track.communication if node else None
+    is_kernel = node is not None and _is_kernel(task_type, node, communication, namer)
+    in_node = api_is_node(track, namer)
+    forms = _Forms(track, task_type, namer, node.span if node and in_node else track.parent)
+    if node is None or not in_node:
+        context = 0 if task_type in _MIXED and not traits.v6 else NO_CONTEXT
+        if track.communication or not is_bare_kernel_type(task_type):
+            return [forms.task(context)]
+        return [forms.task(context, _bare_kernel(track, task_type, traits, namer, graph_tensors))]
+
+    compute, compute_contexts = None, []
+    if is_kernel:
+        compute, compute_contexts = _kernel(track, node, task_type, traits, namer)
+    hccl_contexts = (communication.contexts or communication.described or [NO_CONTEXT]) if communication else []
+    computing, transferring = set(compute_contexts), set(hccl_contexts)
+    contexts = compute_contexts + [context for context in hccl_contexts if context not in computing]
+    tasks = [forms.task(c, compute if c in computing else None, hccl=c in transferring) for c in contexts]
+    # A group of contexts has a placeholder for the whole, unless a transfer with no context already stands for it.
+    has_group = (is_kernel and node.contexts is not None) or (communication and communication.contexts)
+    if has_group and NO_CONTEXT not in transferring:
+        tasks.append(forms.task(NO_CONTEXT))
+    return tasks
+
+
+def _is_kernel(task_type: str, node: Node, communication: Communication | None, namer: Namer) -> bool:
+    if not may_be_kernel(task_type) or (communication and task_type == "FFTS_PLUS") or namer.is_step_mark(node.span):
+        return False
+    return node.span.item == 0 or not namer.text(node.span.item).startswith("Lccl")
+
+
+def _kernel(track: Track, node: Node, task_type: str, traits: Traits, namer: Namer) -> tuple[Fields | None, list[int]]:
+    """The description of a kernel in a node span, and the contexts that share it."""
+    contexts = node.contexts if task_type in _HAS_CONTEXTS else None
+    operator, attr_hash, tensors = node.operator, node.attr_hash, _TENSOR_SLOTS
+    if operator and CORE_TYPE.get(operator.core_type) == "FFTS_PLUS":
+        # That only marks a subgraph.
+        if node.contexts is not None:
+            return None, []
+        operator, attr_hash, tensors = None, None, _NO_TENSORS
+    name = operator.name if operator else node.span.item
+    if traits.level_zero:
+        name = name if operator or contexts is None else node.contexts_name
+        operator, attr_hash, tensors = None, None, _NO_TENSORS
+    if track.communication:
+        name = track.communication.span.item
+    compute = present(
+        op_name=namer.text(name) if name or operator else None,
+        **_described(operator, namer),
+        attr_hash=None if attr_hash is None else str(attr_hash),
+    )
+    if track.communication and task_type in _CORE_IN_COLLECTIVE:
+        compute["core_type"] = _CORE_IN_COLLECTIVE[task_type]
+    elif not track.communication and task_type == "KERNEL_AICPU" and compute.get("core_type") == "COMMUNICATION":
+        compute["core_type"] = "AI_CPU"
+    return compute | _launch_shape(track, task_type) | tensors, [NO_CONTEXT] if contexts is None else contexts
+
+
+def _bare_kernel(track: Track, task_type: str, traits: Traits, namer: Namer, graph_tensors: Fields) -> Fields:
+    """The description of a kernel that no node span speaks for."""
+    shape = {} if traits.level_zero and task_type == "KERNEL_SIMT" else _launch_shape(track, task_type)
+    if described := track.graph_kernel:
+        operator = None if traits.level_zero else described.operator
+        attr_hash = str(described.attr_hash) if described.attr_hash else None
+        identity = present(op_name=namer.text(described.operator.name), attr_hash=attr_hash)
+        return identity | _described(operator, namer) | shape | (graph_tensors if operator else _NO_TENSORS)
+    name = namer.text(track.kernel) if track.kernel else None
+    identity = present(op_name=name, op_type=name, core_type=_CORE_OF_KERNEL[task_type])
+    return identity | _described(None, namer) | shape | _NO_TENSORS
+
+
+def _described(operator: Operator | None, namer: Namer) -> Fields:
+    if operator is None:
+        return {"block_num": 0, "mix_block_num": 0}
+    blocks = operator.blocks & 0xFFFF
+    return present(
+        op_type=namer.text(operator.op_type),
+        core_type=enum_name(CORE_TYPE, operator.core_type),
+        block_num=blocks,
+        mix_block_num=blocks * (operator.blocks >> 16),
+        dynamic=operator.dynamic,
+        hf32=operator.hf32,
+    )
+
+
+def _launch_shape(track: Track, task_type: str) -> Fields:
+    if track.launch is None:
+        return {}
+    if task_type == "KERNEL_SIMT":
+        return {"grid_dim": track.launch[:3], "block_dim": track.launch[3:6]}
+    blocks, _, ratio, *_ = track.launch
+    return {"block_num": blocks, "mix_block_num": blocks * (ratio & 7)}
+
+
+class _Forms:
+    """Makes the forms of one record's tasks. Tasks that differ only in their context share one."""
+
+    def __init__(self, track: Track, task_type: str, namer: Namer, api: Span | None) -> None:
+        self._track, self._task_type = track, task_type
+        self._kernel_name = namer.text(track.kernel) if track.kernel else None
+        self._api = namer.span(api) if api else None
+        self._made: dict[tuple[bool, bool, bool], Form] = {}
+
+    def task(self, context: int, compute: Fields | None = None, *, hccl: bool = False) -> Task:
+        variety = (context == NO_CONTEXT, compute is None, hccl)
+        if variety not in self._made:
+            self._made[variety] = Form(self._fields(context, compute, hccl))
+        return Task(context, self._made[variety])
+
+    def _fields(self, context: int, compute: Fields | None, hccl: bool) -> Fields:
+        track = self._track
+        return present(
+            time_ns=Slot("time_ns"),
+            kind="hccl" if hccl else "compute" if compute else "host",
+            thread_id=Slot("thread_id"),
+            device_id=track.device,
+            stream_id=Slot("stream_id"),
+            batch_id=Slot("batch_id"),
+            task_id=Slot("task_id"),
+            context_id=None if context == NO_CONTEXT else Slot("context_id"),
+            task_type=self._task_type,
+            kernel_name=self._kernel_name,
+            model_id=known(track.model),
+            request_id=Slot("request_id") if track.has_request else None,
+            api=self._api,
+            compute=compute,
+            hccl=Slot("hccl") if hccl else None,
+            memcpy=Slot("memcpy") if track.has_copy else None,
+        )

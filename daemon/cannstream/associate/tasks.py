@@ -1,0 +1,252 @@
+"""A window's `task` events: finds the distinct operators, applies the rules to each once, and spreads the result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from cannstream.associate import digest, rules
+from cannstream.associate.batches import stream_keys
+from cannstream.associate.copies import NOTHING, copy_column
+from cannstream.associate.meanings import Meanings
+from cannstream.associate.naming import Namer, Span
+from cannstream.associate.paths import NONE, padded
+from cannstream.associate.scene import Attached, Placed, Scene
+from cannstream.associate.tensors import spread_ranges, tensor_columns, tensors_in
+from cannstream.associate.transfers import MAX_CONTEXTS, Transfers, range_contexts
+from cannstream.associate.view import View, event_keys
+from cannstream.capture.records import NO_ID, RUNTIME, TRACK_WITH_LAUNCH, UNAGING, Flags, Ints, Rows
+from cannstream.events.table import Choice, Column, Form, Table
+
+MAX_TASKS = 1 << 18
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """What every record with one digest becomes."""
+
+    forms: list[Form]
+    # For each task: its context, and the position of its form.
+    tasks: Ints
+    api_is_node: bool
+    complete: bool
+    weight: int
+
+
+def model_columns(scene: Scene, tasks: Placed, batches: Ints, view: View) -> tuple[Ints, Ints]:
+    """Each record's model id and request id, or NO_ID."""
+    in_model = tasks.model != NONE
+    own = np.minimum(scene.paths.column("item")[tasks.model], 2**63 - 1).astype(np.int64)
+    models = np.where(in_model, own, view.graphs.model_ids(tasks.records, batches))
+    return models, np.where(in_model, scene.paths.column("request")[tasks.model].astype(np.int64), NO_ID)
+
+
+def span_at(scene: Scene, position: int) -> Span:
+    _, level, span_type, *_, item = scene.paths.spans.rows[position].item()
+    return Span(level, span_type, item)
+
+
+def span_digests(scene: Scene) -> digest.Digests:
+    spans = scene.paths.spans
+    return padded(digest.combine(spans["level"].astype(np.uint64) << np.uint64(32) | spans["type"], spans["item"]))
+
+
+def operator_digests(basics: Attached) -> digest.Digests:
+    return digest.combine(digest.of_bytes(basics.records.rows, 24, 52), basics.records.places < UNAGING)
+
+
+def operator_at(basics: Attached, row: int) -> rules.Operator | None:
+    if row == NONE:
+        return None
+    *_, name, core_type, op_type, blocks, hf32, _ = basics.records.rows[row].item()
+    return rules.Operator(name, op_type, core_type, blocks, bool(hf32), bool(basics.records.places[row] < UNAGING))
+
+
+class TaskBuilder:
+    def __init__(self, scene: Scene, view: View, meanings: Meanings) -> None:
+        self._scene, self._view, self._meanings = scene, view, meanings
+        self._tasks, self._tracks = scene.tasks, scene.tasks.records
+        self._transfers = Transfers(scene)
+        self._batches, self._task_ids = view.batches.ids(self._tracks, view.traits)
+        self._models, self._requests = model_columns(scene, self._tasks, self._batches, view)
+        numbers, index = np.unique(self._tracks["task_type"], return_inverse=True)
+        self._types = Choice([view.names.get((RUNTIME, number)) or "" for number in numbers.tolist()], index)
+        is_copy = self._of_type(lambda name: name == "MEMCPY_ASYNC")
+        infos = scene.window.records("memcpy_info")
+        self._copies = copy_column(self._tracks, is_copy, self._batches << 32 | self._task_ids, infos)
+        self._graph_kernels = np.zeros(len(self._tracks), np.int64)
+        if view.graphs.count:
+            rows = np.flatnonzero(self._of_type(rules.is_bare_kernel_type))
+            streams = stream_keys(self._tracks)[rows]
+            self._graph_kernels[rows] = view.graphs.kernels(streams, self._task_ids[rows], self._tracks["stamp"][rows])
+        self._plans = meanings.choose(meanings.plans, self._digests(), self._plan)
+        self._counts = self._task_counts()
+
+    def table(self) -> Table:
+        scene, tracks, plans, clock = self._scene, self._tracks, self._plans, self._view.clock
+        lengths = np.array([len(plan.tasks) for plan in plans.values])
+        plan_starts = (np.cumsum(lengths) - lengths)[plans.index]
+        record, planned = spread_ranges(plan_starts, self._counts)
+        numbers = planned - plan_starts[record]
+        contexts, form_at = np.concatenate([plan.tasks for plan in plans.values])[planned].T
+        form_counts = np.array([len(plan.forms) for plan in plans.values])
+        all_forms = list(chain.from_iterable(plan.forms for plan in plans.values))
+        forms = Choice(all_forms, (np.cumsum(form_counts) - form_counts)[plans.index][record] + form_at)
+
+        api_is_node = np.array([plan.api_is_node for plan in plans.values])[plans.index]
+        api = np.where(api_is_node, self._tasks.node, self._tasks.parent)
+        begins, ends = (clock.wall_ns(scene.paths.column(end)[api]) for end in ("begin", "end"))
+        inputs, outputs = tensor_columns(scene.tensors, self._tasks.node, self._meanings.tensors)
+        columns: dict[str, Column] = {
+            "time_ns": clock.wall_ns(tracks["stamp"])[record],
+            "thread_id": tracks["thread"].astype(np.int64)[record],
+            "stream_id": tracks["stream"].astype(np.int64)[record],
+            "batch_id": self._batches[record],
+            "task_id": self._task_ids[record],
+            "context_id": np.where(contexts == NO_ID, 0, contexts),
+            "request_id": np.where(self._requests == NO_ID, 0, self._requests)[record],
+            "begin_ns": np.where(api == NONE, 0, begins)[record],
+            "end_ns": np.where(api == NONE, 0, ends)[record],
+            "inputs": inputs[record],
+            "outputs": outputs[record],
+            "hccl": self._hccl_column(forms, record, contexts),
+            "memcpy": self._copies[record],
+        }
+        computes = np.array([form.fields["kind"] == "compute" for form in all_forms])[forms.index]
+        launches = (computes & (numbers == 0)).astype(np.int64)
+        node_ns = np.where(api_is_node & self._first_in_node(), ends - begins, 0)
+        keys = event_keys(tracks.places[record], tracks["stamp"][record], numbers)
+        return Table("task", keys, forms, columns, {"launches": launches, "launch_ns": launches * node_ns[record]})
+
+    def outside_nodes(self) -> tuple[Ints, Ints, Ints]:
+        """The stream, task id and stamp of each kernel that an ACL graph's record could describe."""
+        bare = ~np.array([plan.api_is_node for plan in self._plans.values])[self._plans.index]
+        rows = np.flatnonzero(bare & self._of_type(rules.is_bare_kernel_type))
+        return stream_keys(self._tracks)[rows], self._task_ids[rows], self._tracks["stamp"][rows]
+
+    def surplus(self) -> tuple[Rows, Ints]:
+        """The keys and stamps of tasks that these records do not have, but may have had with fewer of their details."""
+        scene, tasks = self._scene, self._tasks
+        contexts = scene.node_contexts
+        most = np.zeros(len(contexts.latest), np.int64)
+        np.maximum.at(most, contexts.holders, contexts.records["count"].astype(np.int64))
+        most[NONE] = 0
+        as_kernel = most[scene.paths.node.outermost(tasks.keys)] * self._of_type(rules.may_be_kernel)
+        ranges = scene.hccl_contexts
+        in_ranges = ranges.summed(np.diff(ranges.records["ids"][:, :2].astype(np.int64))[:, 0] + 1)
+        as_hccl = np.minimum(np.maximum(in_ranges, self._transfers.context_counts()), MAX_CONTEXTS)[tasks.hccl]
+        extra = np.maximum(1 + as_kernel + as_hccl - self._counts, 0)
+        extra[np.cumsum(extra) > MAX_TASKS] = 0
+        record, numbers = spread_ranges(self._counts, extra)
+        stamps = self._tracks["stamp"][record]
+        return event_keys(self._tracks.places[record], stamps, numbers), stamps
+
+    def _of_type(self, test: Callable[[str], bool]) -> Flags:
+        return np.array(list(map(test, self._types.values)), bool)[self._types.index]
+
+    def _first_in_node(self) -> Flags:
+        """Whether each record is the first of its node span that may be a kernel."""
+        everything = self._scene.all_tasks
+        numbers = np.unique(everything.records["task_type"]).tolist()
+        kernel_types = [
+            number for number in numbers if rules.may_be_kernel(self._view.names.get((RUNTIME, number)) or "")
+        ]
+        rows = np.flatnonzero(np.isin(everything.records["task_type"], np.array(kernel_types, np.uint64)))
+        first = np.full(len(self._scene.paths.spans) + 1, len(everything))
+        np.minimum.at(first, everything.node[rows], rows)
+        is_first: Flags = first[self._tasks.node] == self._scene.own_rows
+        return is_first
+
+    def _digests(self) -> digest.Digests:
+        """Covers all that `_track` reads."""
+        scene, tasks, tracks = self._scene, self._tasks, self._tracks
+        spans, contexts, ranges = span_digests(scene), scene.node_contexts, scene.hccl_contexts
+        ids = contexts.records["ids"] * (np.arange(55) < contexts.records["count"][:, None])
+        context_lists = digest.combine(digest.of_words(ids), contexts.records["count"], contexts.records["name"])
+        nodes = digest.combine(
+            spans,
+            scene.basics.of_latest(operator_digests(scene.basics)),
+            scene.attributes.of_latest(digest.combine(scene.attributes.records["attr_hash"])),
+            contexts.of_latest(context_lists),
+        )
+        range_sets = ranges.summed(digest.combine(digest.of_bytes(ranges.records.rows, 36, 44)))
+        communication = digest.combine(spans, range_sets, np.where(range_sets, 0, self._transfers.context_sets()))
+        has_launch = tracks["length"] == TRACK_WITH_LAUNCH
+        flags = has_launch | (self._requests != NO_ID) << 1 | (self._copies.index > 0) << 2
+        return digest.combine(
+            digest.of_bytes(tracks.rows, 32, 48) + digest.combine(digest.of_bytes(tracks.rows, 48, 60) * has_launch),
+            self._graph_kernels << 20 | flags << 16 | tracks["device"],
+            self._models,
+            spans[tasks.parent],
+            nodes[tasks.node],
+            communication[tasks.hccl],
+        )
+
+    def _plan(self, row: int, namer: Namer) -> Plan:
+        track, complete = self._track(row)
+        graph_tensors = tensors_in(track.graph_kernel.tensors) if track.graph_kernel else {}
+        tasks = rules.tasks_of(track, self._view.traits, namer, graph_tensors)
+        positions = {id(task.form): task.form for task in tasks}
+        order = list(positions)
+        rows = np.array([(task.context, order.index(id(task.form))) for task in tasks], np.int64)
+        in_node = rules.api_is_node(track, namer)
+        weight = rows.nbytes + len(track.graph_kernel.tensors if track.graph_kernel else b"") * 10
+        return Plan(list(positions.values()), rows, in_node, complete, weight)
+
+    def _track(self, row: int) -> tuple[rules.Track, bool]:
+        scene, tasks = self._scene, self._tasks
+        *_, length, _, device, _, _, task_type, kernel, launch = self._tracks.rows[row].item()
+        parent, node, hccl = int(tasks.parent[row]), int(tasks.node[row]), int(tasks.hccl[row])
+        communication, complete = self._communication(hccl) if hccl != NONE else (None, True)
+        track = rules.Track(
+            device=device,
+            task_type=task_type,
+            kernel=kernel,
+            launch=launch.tolist() if length == TRACK_WITH_LAUNCH else None,
+            model=int(self._models[row]),
+            has_request=bool(self._requests[row] != NO_ID),
+            has_copy=bool(self._copies.index[row]),
+            parent=None if parent == NONE else span_at(scene, parent),
+            node=None if node == NONE else self._node(node),
+            communication=communication,
+            graph_kernel=self._view.graphs.catalog.kernels[self._graph_kernels[row]],
+        )
+        return track, complete
+
+    def _node(self, span: int) -> rules.Node:
+        scene = self._scene
+        attribute, context = scene.attributes.latest[span], scene.node_contexts.latest[span]
+        contexts, contexts_name = None, 0
+        if context != NONE:
+            *_, contexts_name, count, ids = scene.node_contexts.records.rows[context].item()
+            contexts = ids[:count].tolist()
+        attr_hash = None if attribute == NONE else int(scene.attributes.records["attr_hash"][attribute])
+        operator = operator_at(scene.basics, scene.basics.latest[span])
+        return rules.Node(span_at(scene, span), operator, attr_hash, contexts, contexts_name)
+
+    def _communication(self, span: int) -> tuple[rules.Communication, bool]:
+        contexts, complete = range_contexts(self._scene.hccl_contexts, span)
+        described = [] if contexts else self._transfers.contexts(span)
+        communication = rules.Communication(span_at(self._scene, span), contexts, described[:MAX_CONTEXTS])
+        return communication, complete and len(described) <= MAX_CONTEXTS
+
+    def _task_counts(self) -> Ints:
+        window, plans = self._scene.window, self._plans
+        if not all(plan.complete for plan in plans.values):
+            window.limits["contexts"] = f"Contexts past the first {MAX_CONTEXTS:,} of one hccl span were passed over."
+        counts: Ints = np.array([len(plan.tasks) for plan in plans.values])[plans.index]
+        if counts.sum() > MAX_TASKS:
+            detail = f"Past {MAX_TASKS:,} tasks at one stamp, each track record gave only its first."
+            window.overflow(self._tracks["stamp"], "tasks", detail)
+            counts[np.cumsum(counts) > MAX_TASKS] = 1
+        return counts
+
+    def _hccl_column(self, forms: Choice[Form], record: Ints, contexts: Ints) -> Column:
+        rows = np.flatnonzero(np.array(["hccl" in form.fields for form in forms.values])[forms.index])
+        index = np.zeros(len(record), np.int64)
+        if not len(rows):
+            return Choice([NOTHING], index)
+        described = self._transfers.describe(self._tasks.hccl[record[rows]], contexts[rows], self._meanings)
+        index[rows] = described.index + 1
+        return Choice([NOTHING, *described.values], index)

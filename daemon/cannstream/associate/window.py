@@ -1,0 +1,173 @@
+"""Gathers the records that decide the events of a range of time.
+
+A window `(after, until]` owns the events anchored in it: tasks and fusion records by their stamp, collectives by their
+begin, `api` spans by their end. Its events do not depend on where its ends were put, because it also takes in:
+
+- everything on the same thread inside a node or hccl span that crosses an end, since details lie anywhere in their span;
+- the spans that hold the begin of an earlier span, since they decide whether that one is redundant.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+import numpy as np
+
+from cannstream.associate.paths import Paths, on_path
+from cannstream.associate.source import Source
+from cannstream.capture.records import HCCL, NODE, Flags, Ints, Records
+
+# For each tag: in the window, and again in the spans that cross its ends.
+MAX_BYTES = 24 << 20
+MAX_COVERING_SPANS = 4096
+MAX_LOOKBACKS = 256
+
+
+class Overfull(Exception):
+    """The window holds too much. It should be cut after this stamp."""
+
+    def __init__(self, middle: int) -> None:
+        self.middle = middle
+
+
+class Window:
+    def __init__(self, source: Source, after: int, until: int) -> None:
+        self.after, self.until = after, until
+        # What was left out, as sentences for the user, by subject.
+        self.limits: dict[str, str] = {}
+        self._source = source
+        self._details: dict[str, Records] = {}
+
+    def owns(self, stamps: Ints) -> Flags:
+        return (stamps > self.after) & (stamps <= self.until)
+
+    def overflow(self, stamps: Ints, subject: str, detail: str) -> None:
+        """Have the window cut in two. If it is a single stamp wide, note what the caller will leave out."""
+        if self.until - self.after > 1:
+            middle = int(np.sort(stamps)[len(stamps) // 2])
+            raise Overfull(min(max(middle, self.after + 1), self.until - 1))
+        self.limits[subject] = detail
+
+    @cached_property
+    def own_spans(self) -> Records:
+        """Spans of every level that overlap the window."""
+        covering_count = 0
+
+        def with_few_covering(spans: Records) -> Records:
+            nonlocal covering_count
+            covering = (spans.first <= self.after) & (spans.last > self.until)
+            rank = covering_count + np.cumsum(covering)
+            covering_count = int(rank[-1])
+            return spans.where(~covering | (rank <= MAX_COVERING_SPANS))
+
+        spans = self._limited(
+            "api_event", map(with_few_covering, self._source.fetch("api_event", self.after + 1, self.until))
+        )
+        if covering_count > MAX_COVERING_SPANS:
+            self.limits["nesting"] = (
+                f"Over {MAX_COVERING_SPANS:,} spans were open at once; the others were passed over."
+            )
+        return spans
+
+    @cached_property
+    def paths(self) -> Paths:
+        spans = Records.join("api_event", [self.own_spans, *self._around("api_event")])
+        return Paths(Records.join("api_event", [spans, *self._lookback(spans)]))
+
+    def records(self, tag: str) -> Records:
+        """Details or track records, by stamp and then by place."""
+        if tag not in self._details:
+            inside = self._own_tracks if tag == "task_track" else self._inside(tag)
+            records = Records.join(tag, [inside, *self._around(tag)])
+            stamps = records["stamp"]
+            in_order = (stamps[1:] >= stamps[:-1]).all()
+            self._details[tag] = records if in_order else records.take(np.argsort(stamps, kind="stable"))
+        return self._details[tag]
+
+    @cached_property
+    def _own_tracks(self) -> Records:
+        return self._inside("task_track")
+
+    def _inside(self, tag: str) -> Records:
+        return self._limited(tag, self._source.fetch(tag, self.after + 1, self.until))
+
+    def _limited(self, tag: str, fetched: Iterable[Records]) -> Records:
+        parts, whole = _up_to_limit(fetched)
+        records = Records.join(tag, parts)
+        if not whole:
+            stamps = np.concatenate([records.first, records.last])
+            detail = f"Records past {MAX_BYTES >> 20} MiB at one stamp were passed over."
+            self.overflow(stamps[self.owns(stamps)], "instant", detail)
+        return records
+
+    @cached_property
+    def _reach(self) -> dict[int, tuple[int, int]]:
+        """For each thread with a span that matters and crosses an end: the first and last stamp that it needs."""
+        spans, tracks = self.own_spans, self._own_tracks
+        described = (spans["level"] == NODE) | (spans["level"] == HCCL)
+        crossing = spans.where(described & ((spans.first <= self.after) | (spans.last > self.until)))
+        crossing = crossing.where(np.isin(crossing["thread"], tracks["thread"]) | (crossing.first > self.after))
+        reach: dict[int, tuple[int, int]] = {}
+        for thread, begin, end in zip(*(crossing[f].tolist() for f in ("thread", "begin", "end")), strict=True):
+            first, last = reach.get(thread, (begin, end))
+            reach[thread] = (min(first, begin), max(last, end))
+        return dict(sorted(reach.items()))
+
+    def _around(self, tag: str) -> list[Records]:
+        if not self._reach:
+            return []
+        threads, (firsts, lasts) = np.array(list(self._reach)), np.array(list(self._reach.values())).T
+
+        def needed(first: int, last: int, outside: Callable[[Records], Flags]) -> Iterable[Records]:
+            for records in self._source.fetch(tag, first, last) if first <= last else ():
+                at = np.minimum(np.searchsorted(threads, records["thread"]), len(threads) - 1)
+                reached = (
+                    (threads[at] == records["thread"]) & (records.last >= firsts[at]) & (records.first <= lasts[at])
+                )
+                if len(kept := records.where(reached & outside(records))):
+                    yield kept
+
+        before, all_before = _up_to_limit(needed(int(firsts.min()), self.after, lambda r: r.last <= self.after))
+        beyond, all_beyond = _up_to_limit(needed(self.until + 1, int(lasts.max()), lambda r: r.first > self.until))
+        if not (all_before and all_beyond):
+            self.limits["span"] = f"A node or hccl span holds over {MAX_BYTES >> 20} MiB of records; not all were used."
+        return before + beyond
+
+    def _lookback(self, spans: Records) -> list[Records]:
+        known = set(spans.places[spans.first <= self.after].tolist())
+        pending = _may_be_redundant(spans.where(spans.first <= self.after))
+        found = []
+        allowance = MAX_LOOKBACKS
+        while pending and allowance > 0:
+            stamp = max(begin for _, _, begin in pending)
+            wanted = {(thread, level) for thread, level, begin in pending if begin == stamp}
+            pending = {entry for entry in pending if entry[2] != stamp}
+            allowance -= 1
+            for held in self._source.fetch("api_event", stamp, stamp):
+                allowance -= len(held) // MAX_LOOKBACKS
+                if allowance < 0:
+                    break
+                facts = zip(held["thread"].tolist(), held["level"].tolist(), held.places.tolist(), strict=True)
+                new = held.where(np.array([fact[:2] in wanted and fact[2] not in known for fact in facts]))
+                known.update(new.places.tolist())
+                pending |= _may_be_redundant(new)
+                found += [new] if len(new) else []
+        if pending:
+            self.limits["overlap"] = (
+                f"Over {MAX_LOOKBACKS} spans overlap in a chain; a redundant one may have been kept."
+            )
+        return found
+
+
+def _may_be_redundant(spans: Records) -> set[tuple[int, int, int]]:
+    spans = spans.where(on_path(spans) & (spans["level"] != NODE))
+    return set(zip(*(spans[field].tolist() for field in ("thread", "level", "begin")), strict=True))
+
+
+def _up_to_limit(parts: Iterable[Records]) -> tuple[list[Records], bool]:
+    kept, size = [], 0
+    for part in parts:
+        if size > MAX_BYTES:
+            return kept, False
+        kept.append(part)
+        size += part.rows.nbytes
+    return kept, True

@@ -1,0 +1,117 @@
+"""Cuts bytes into records.
+
+The result depends only on the bytes, read from the start of a record, so a range gives the same records whenever it is
+read again. What is not a sound record is stepped over, up to the next thing that looks like one.
+"""
+
+import re
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+
+from cannstream.capture.records import (
+    DETAIL_HEAD_BYTES,
+    EDGE,
+    GRAPH_OP,
+    MAGIC,
+    SPAN,
+    TENSOR_BYTES,
+    Flags,
+    Ints,
+    Kind,
+    Records,
+    Rows,
+)
+
+MAX_RECORD_BYTES = 64 << 10
+
+_MAGIC = MAGIC.to_bytes(2, "little")
+# Every level that CANN defines is a multiple of 500.
+_LEVELS = b"|".join(re.escape(level.to_bytes(2, "little")) for level in range(500, 30001, 500))
+_HEADER = re.compile(b"(?=%b(?:%b))" % (_MAGIC, _LEVELS))
+_LENGTH_AND_STAMP = struct.Struct("<12xIq")
+
+
+@dataclass(frozen=True, slots=True)
+class Decoded:
+    records: Records
+    # Where each record ends, from the start of the bytes.
+    ends: Ints
+
+    @property
+    def consumed(self) -> int:
+        return int(self.ends[-1]) if len(self.ends) else 0
+
+    def gaps(self, place: int) -> list[tuple[int, int]]:
+        """The ranges between records, from the start of the bytes."""
+        starts, previous_ends = self.records.places - place, np.append(0, self.ends[:-1])[: len(self.ends)]
+        apart = np.flatnonzero(starts > previous_ends)
+        return list(zip(previous_ends[apart].tolist(), starts[apart].tolist(), strict=True))
+
+
+def decode(kind: Kind, data: bytes, place: int, max_stamp: int) -> Decoded:
+    """The sound records in `data`, which starts at `place`."""
+    if kind.size and _is_aligned(data, kind.size):
+        count = len(data) // kind.size
+        starts = np.arange(0, count * kind.size, kind.size)
+        ends = starts + kind.size
+    else:
+        starts, ends = _walk(kind, data, max_stamp)
+    width = kind.layout.itemsize
+    if len(starts) == 0 or (kind.size == width and ends[-1] == len(starts) * width):
+        rows = np.frombuffer(data, kind.layout, len(starts))
+    else:
+        rows = np.frombuffer(b"".join(data[start : start + width] for start in starts.tolist()), kind.layout)
+    records = Records(rows, starts + place, _tensor_tails(data, rows, starts) if kind.layout is GRAPH_OP else None)
+    sound = _sound_stamps(rows, max_stamp)
+    if kind.fits:
+        sound &= kind.fits(rows)
+    return Decoded(records, ends) if sound.all() else Decoded(records.where(sound), ends[sound])
+
+
+def _is_aligned(data: bytes, size: int) -> bool:
+    """Whether every record, and the start of a last partial one, has the magic number."""
+    count = len(data) // size
+    magics = np.ndarray(count, "<u2", data, strides=(size,))
+    return bool((magics == MAGIC).all()) and _MAGIC.startswith(data[count * size : count * size + 2])
+
+
+def _walk(kind: Kind, data: bytes, max_stamp: int) -> tuple[Ints, Ints]:
+    starts, ends = [], []
+    start: int | None = 0
+    while start is not None and start + DETAIL_HEAD_BYTES <= len(data):
+        size = kind.size or DETAIL_HEAD_BYTES + _LENGTH_AND_STAMP.unpack_from(data, start)[0]
+        end = start + size
+        if not data.startswith(_MAGIC, start) or not kind.layout.itemsize <= size <= MAX_RECORD_BYTES:
+            start = _next_header(data, start + 1, len(data), max_stamp)
+            continue
+        followed_well = end <= len(data) and _MAGIC.startswith(data[end : end + 2])
+        # After a short write, the next record starts inside what this one seems to cover.
+        inner = None if followed_well else _next_header(data, start + 1, end, max_stamp)
+        if inner is None and end <= len(data):
+            starts.append(start)
+            ends.append(end)
+        start = end if inner is None else inner
+    return np.array(starts, np.int64), np.array(ends, np.int64)
+
+
+def _next_header(data: bytes, start: int, stop: int, max_stamp: int) -> int | None:
+    for found in _HEADER.finditer(data, start, min(stop + 3, len(data) - DETAIL_HEAD_BYTES + 4)):
+        if 0 <= _LENGTH_AND_STAMP.unpack_from(data, found.start())[1] <= max_stamp:
+            return found.start()
+    return None
+
+
+def _tensor_tails(data: bytes, rows: Rows, starts: Ints) -> np.ndarray[tuple[int], np.dtype[np.object_]]:
+    firsts = (starts + GRAPH_OP.itemsize).tolist()
+    sizes = np.minimum(rows["count"].astype(np.int64) * TENSOR_BYTES, MAX_RECORD_BYTES).tolist()
+    return np.fromiter((data[at : at + size] for at, size in zip(firsts, sizes, strict=True)), object, len(rows))
+
+
+def _sound_stamps(rows: Rows, max_stamp: int) -> Flags:
+    if rows.dtype is not SPAN:
+        return np.asarray((rows["stamp"] > 0) & (rows["stamp"] <= max_stamp))
+    begin = rows["begin"]
+    end = np.where(rows["end"] == EDGE, begin, rows["end"])
+    return np.asarray((begin >= 0) & (begin <= end) & (end > 0) & (end <= max_stamp))

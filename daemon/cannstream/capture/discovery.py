@@ -1,0 +1,130 @@
+"""Finds captures by their structure: a folder whose `host` folder holds control files or slices."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cannstream.capture.folder import Folder
+
+MAX_DEPTH = 64
+_RECENT_NS = 50_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    root: Path
+    parts: tuple[str, ...]
+
+    @property
+    def path(self) -> Path:
+        return self.root.joinpath(*self.parts)
+
+    @property
+    def name(self) -> str:
+        return os.fsencode(self.path.name).decode(errors="replace")
+
+    def open_host(self) -> Folder:
+        return Folder.open(self.root, *self.parts, "host")
+
+
+@dataclass(slots=True)
+class _Seen:
+    """A folder as last listed."""
+
+    version: tuple[int, int] | None = None
+    is_capture: bool = False
+    children: dict[str, "_Seen"] = field(default_factory=dict)
+    # The children that may change while this folder does not: all but the captures.
+    restless: list[str] = field(default_factory=list)
+
+
+class Finder:
+    """Searches one root again and again. It lists only the folders that have changed, and never looks inside a capture."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        # Each capture, with a value that changes when its folder does.
+        self.captures: dict[Location, object] = {}
+        # Each folder that cannot be read, with the reason.
+        self.problems: dict[Location, str] = {}
+        # Where `captures` has changed. The caller empties it.
+        self.news: set[Location] = set()
+        self._tree = _Seen()
+
+    def search(self) -> Iterator[None]:
+        """Yields after each folder, so that the caller can attend to other things."""
+        pending: list[tuple[tuple[str, ...], str, _Seen]] = [((), str(self.root), self._tree)]
+        while pending:
+            parts, path, seen = pending.pop()
+            if self._refresh(parts, path, seen):
+                seen.restless = list(seen.children)
+            seen.restless, names = [n for n in seen.restless if not _at_rest(seen.children[n])], seen.restless
+            pending += [((*parts, name), f"{path}/{name}", seen.children[name]) for name in names]
+            yield
+
+    def _refresh(self, parts: tuple[str, ...], path: str, seen: _Seen) -> bool:
+        """Returns whether the folder had changed."""
+        names, is_capture, problem, version = [], False, None, None
+        try:
+            # Only to see whether anything changed. What is listed is opened step by step, with no links.
+            status = os.stat(path, follow_symlinks=not parts)
+            version = (status.st_ino, status.st_ctime_ns)
+            if seen.version == version:
+                return False
+            if len(parts) > MAX_DEPTH:
+                problem = f"it is more than {MAX_DEPTH} folders deep"
+            else:
+                with Folder.open(self.root, *parts) as folder:
+                    names = folder.subfolders()
+                    is_capture = "host" in names and _is_host(folder)
+        except OSError as error:
+            vanished = bool(parts) and isinstance(error, FileNotFoundError | NotADirectoryError)
+            names, problem = [], None if vanished else error.strerror
+        settled = version and not problem and abs(time.time_ns() - version[1]) > _RECENT_NS
+        seen.version = version if settled and (is_capture or "host" not in names) else None
+        seen.is_capture = is_capture
+        children = {} if is_capture else {name: seen.children.get(name) or _Seen() for name in names}
+        for name in seen.children.keys() - children.keys():
+            self._forget((*parts, name), seen.children[name])
+        seen.children = children
+        self._record(Location(self.root, parts), version if is_capture else None, problem)
+        return True
+
+    def _forget(self, parts: tuple[str, ...], seen: _Seen) -> None:
+        self._record(Location(self.root, parts), None, None)
+        for name, child in seen.children.items():
+            self._forget((*parts, name), child)
+
+    def _record(self, location: Location, capture_version: object, problem: str | None) -> None:
+        if self.captures.get(location) != capture_version:
+            self.news.add(location)
+        if capture_version:
+            self.captures[location] = capture_version
+        else:
+            self.captures.pop(location, None)
+        if problem:
+            self.problems[location] = problem
+        else:
+            self.problems.pop(location, None)
+
+
+def outermost(roots: Iterable[Path]) -> list[Path]:
+    """The roots, resolved, less those that lie in another."""
+    resolved = list(dict.fromkeys(root.resolve() for root in roots))
+    return [root for root in resolved if not set(root.parents) & set(resolved)]
+
+
+def _at_rest(seen: _Seen) -> bool:
+    return seen.is_capture and seen.version is not None
+
+
+def _is_host(capture: Folder) -> bool:
+    with capture.enter("host") as host:
+        if host.version("info.json") or host.version("host_start.log"):
+            return True
+        if "data" not in host.subfolders():
+            return False
+        with host.enter("data") as data:
+            return any(".slice_" in name for name, _ in data.entries())

@@ -1,0 +1,149 @@
+"""All the host files of one capture, followed together."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from cannstream.capture.dictionaries import Bookmark, Dictionaries
+from cannstream.capture.edges import OpenEdges
+from cannstream.capture.folder import Folder
+from cannstream.capture.follow import Cursor, Follower
+from cannstream.capture.index import Block
+from cannstream.capture.losses import Loss
+from cannstream.capture.records import Ints, Records
+from cannstream.capture.slices import Listing, list_slices
+from cannstream.capture.stream import BLOCK_BYTES, Stream
+
+# A folder's time stamp is coarse, so one that changed this recently may have changed again unseen.
+_RECENT_NS = 50_000_000
+# A long capture has many files. Listing them may take this share of the time at most.
+_LISTING_SHARE = 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    """Something was read. Records come as written, so span edges are not paired."""
+
+    size: int
+    tag: str = ""
+    records: Records | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Prefix:
+    """The files as they stood at one moment. It can be read any number of times, whatever is appended since."""
+
+    streams: dict[str, Stream]
+    cursors: dict[str, Cursor]
+    bookmarks: dict[str, Bookmark]
+
+    def fetch(self, tag: str, first_stamp: int, last_stamp: int) -> Iterator[Records]:
+        """The records with this tag that overlap a range of stamps, in the order of their places."""
+        for name, cursor in self.cursors.items():
+            if self.streams[name].kind.tag == tag:
+                for records in self.streams[name].fetch(first_stamp, last_stamp, cursor.end):
+                    if len(inside := records.overlapping(first_stamp, last_stamp)):
+                        yield inside
+
+    def changes_since(self, earlier: "Prefix", last_stamp: int) -> Iterator[tuple[str, Records]]:
+        """The records that begin by `last_stamp` and may be in only one of two prefixes."""
+        for name, cursor in self.cursors.items():
+            stream, before = self.streams[name], earlier.cursors.get(name)
+            if before and before.end == cursor.end:
+                continue
+            old_end, old_tail = (before.end, before.tail) if before else (0, 0)
+            for records in stream.fetch(0, last_stamp, cursor.end, old_tail):
+                yield stream.kind.tag, records.where((records.places >= old_end) & (records.first <= last_stamp))
+            # The last record may have turned out to be the start of one and the rest of the next.
+            if before and cursor.repairs != before.repairs:
+                for end in (old_end, min(cursor.end, old_end + BLOCK_BYTES)):
+                    for records in stream.fetch(0, last_stamp, end, old_tail):
+                        yield stream.kind.tag, records.where(records.first <= last_stamp)
+
+    def ahead_of(self, stamp: int) -> tuple[Ints, Ints, Ints]:
+        """The first stamp, last stamp and size of each block with later stamps."""
+        parts = [stream.index.ahead_of(stamp) for stream in self.streams.values()]
+        first, last, size = (np.concatenate([np.zeros(0, np.int64), *(part[n] for part in parts)]) for n in range(3))
+        return first, last, size
+
+
+class CaptureFiles:
+    def __init__(self, data: Folder, max_stamp: int) -> None:
+        self._data, self._max_stamp = data, max_stamp
+        self.losses: list[Loss] = []
+        self.dictionaries = Dictionaries(data, self.losses)
+        self.streams: dict[str, Stream] = {}
+        self.listing = Listing({}, [], 0, [])
+        self._followers: dict[str, Follower] = {}
+        self._listed_version: int | None = None
+        self._next_listing = self._next_check = 0.0
+
+    @property
+    def newest_stamp(self) -> int:
+        return max((follower.newest_stamp for follower in self._followers.values()), default=0)
+
+    @property
+    def doubting(self) -> bool:
+        """Whether a stream is held up, waiting for bytes that should be there."""
+        return any(follower.doubting_since is not None for follower in self._followers.values())
+
+    def open_span_begins(self) -> list[int]:
+        return [stamp for follower in self._followers.values() for stamp, _ in follower.open_edges.values()]
+
+    def prefix(self) -> Prefix:
+        cursors = {name: self._followers[name].cursor for name in sorted(self._followers)}
+        return Prefix(self.streams, cursors, dict(self.dictionaries.bookmarks))
+
+    def restore(
+        self,
+        streams: dict[str, tuple[Cursor, list[tuple[Block, OpenEdges]]]],
+        bookmarks: dict[str, Bookmark],
+    ) -> Iterator[int]:
+        for name, (cursor, extents) in streams.items():
+            follower = self._add_stream(name, cursor)
+            for extent, carried in extents:
+                follower.stream.index.put(extent, carried)
+                follower.newest_stamp = max(follower.newest_stamp, extent.last_stamp)
+            follower.restore()
+        self._list()
+        yield from self.dictionaries.restore(bookmarks)
+
+    def follow(self, now: float, *, finished: bool) -> Iterator[Arrival]:
+        """Read and index all that is new. `finished` says that nothing more will be written."""
+        thorough = finished or now >= self._next_check
+        if thorough:
+            self._next_check = now + 1
+        if finished or (now >= self._next_listing and self._data.status().st_mtime_ns != self._listed_version):
+            began = time.process_time()
+            self._list()
+            self._next_listing = now + (time.process_time() - began) / _LISTING_SHARE
+        for follower in self._followers.values():
+            if thorough:
+                follower.check_doubts()
+            for records, size in follower.follow(now, finished=finished):
+                yield Arrival(size, follower.stream.kind.tag, records)
+        for name in self.listing.dictionaries:
+            yield from map(Arrival, self.dictionaries.follow(name, finished=finished, thorough=thorough))
+
+    def _list(self) -> None:
+        modified_ns = self._data.status().st_mtime_ns
+        self._listed_version = modified_ns if abs(time.time_ns() - modified_ns) > _RECENT_NS else None
+        self.listing = list_slices(self._data)
+        for name in self.listing.not_plain[:1]:
+            self.losses.append(
+                Loss("damaged", "not-plain", "Links, FIFOs and devices among the slices are not read.", name)
+            )
+        for name in self.listing.streams.keys() - self.streams.keys():
+            self._add_stream(name)
+        for name, stream in self.streams.items():
+            stream.slices = self.listing.streams.get(name, [])
+            oldest = stream.place(stream.slices[0]) if stream.slices else self._followers[name].cursor.end
+            if (start := stream.index.start) is not None and start < oldest:
+                stream.forget(start, oldest)
+
+    def _add_stream(self, name: str, cursor: Cursor | None = None) -> Follower:
+        self.streams[name] = Stream(name, self._data, self._max_stamp)
+        self._followers[name] = Follower(self.streams[name], self._data, self.losses, cursor)
+        return self._followers[name]

@@ -1,0 +1,128 @@
+"""A sparse index of one stream: which bytes hold which stamps.
+
+Records are not kept in memory. They are read again, through this index, whenever a range of time is needed.
+"""
+
+from collections.abc import Iterable
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from cannstream.capture.edges import OpenEdges
+from cannstream.capture.records import SLICE_SHIFT, Ints
+
+# A summary merges published blocks into about this many extents.
+_SUMMARY_EXTENTS = 16
+
+
+class Block(NamedTuple):
+    """Records from place `start` up to place `end`."""
+
+    start: int
+    end: int
+    first_stamp: int
+    last_stamp: int
+    size: int
+    # True for an extent from a summary, which may cover many slices and is indexed again before use.
+    coarse: bool = False
+
+
+_START, _END, _FIRST, _LAST, _SIZE, _COARSE = range(6)
+
+
+class Index:
+    def __init__(self) -> None:
+        self._table = np.zeros((16, len(Block._fields)), np.int64)
+        self._count = 0
+        # For the few blocks that need them: the edges from earlier blocks that close there.
+        self._carried: dict[int, OpenEdges] = {}
+
+    @property
+    def _rows(self) -> Ints:
+        return self._table[: self._count]
+
+    def put(self, block: Block, carried: OpenEdges) -> None:
+        """Add a block at the end."""
+        if self._count == len(self._table):
+            self._table = np.concatenate([self._table, np.zeros_like(self._table)])
+        self._table[self._count] = block
+        self._count += 1
+        if carried:
+            self._carried[block.start] = carried
+
+    def take_back(self, start: int) -> None:
+        """Remove the last block if it starts here, to put it again as it is now."""
+        if self._count and self._table[self._count - 1, _START] == start:
+            self._count -= 1
+            self._carried.pop(start, None)
+
+    def replace(self, start: int, end: int, blocks: Iterable[tuple[Block, OpenEdges]] = ()) -> list[Block]:
+        """Put `blocks` in the place of those that lie between two places, and return those."""
+        rows, new = self._rows, list(blocks)
+        before, after = rows[:, _START] < start, (rows[:, _END] > end) & (rows[:, _START] >= start)
+        old = _blocks(rows[~before & ~after])
+        for block in old:
+            self._carried.pop(block.start, None)
+        self._carried.update((block.start, carried) for block, carried in new if carried)
+        middle = np.array([block for block, _ in new], np.int64).reshape(-1, len(Block._fields))
+        self._count += len(new) - len(old)
+        self._table = np.concatenate([rows[before], middle, rows[after], np.zeros_like(self._table[:1])])
+        return old
+
+    def overlapping(self, first_stamp: int, last_stamp: int, start: int, end: int) -> list[Block]:
+        """The blocks that may hold stamps in the range, and have bytes between the two places."""
+        rows = self._rows
+        in_time = (rows[:, _LAST] >= first_stamp) & (rows[:, _FIRST] <= last_stamp)
+        return _blocks(rows[in_time & (rows[:, _END] > start) & (rows[:, _START] < end)])
+
+    def carried(self, blocks: list[Block]) -> OpenEdges:
+        """The edges from before a run of blocks that close in it."""
+        edges = (edge for block in blocks for edge in self._carried.get(block.start, {}).items())
+        return {key: (stamp, place) for key, (stamp, place) in edges if place < blocks[0].start}
+
+    def ahead_of(self, stamp: int) -> tuple[Ints, Ints, Ints]:
+        """The first stamp, last stamp and size of each block with later stamps."""
+        rows = self._rows
+        rows = rows[rows[:, _LAST] > stamp]
+        return rows[:, _FIRST], rows[:, _LAST], rows[:, _SIZE]
+
+    @property
+    def start(self) -> int | None:
+        return int(self._table[0, _START]) if self._count else None
+
+    def summary(self, end: int, published: int) -> list[tuple[Block, OpenEdges]]:
+        """The blocks before place `end`, merged into a number of extents that does not grow with the stream.
+
+        Recent extents are short, since late records are mostly recent. Those with stamps after `published` keep to
+        one slice each, so that it is known what is lost if the profiler deletes one.
+        """
+        rows = self._rows[self._rows[:, _START] < end]
+        if not len(rows):
+            return []
+        behind = np.cumsum(rows[::-1, _SIZE])[::-1]
+        age = np.log2(1 + behind / 2**20)
+        group = np.floor(age / max(1.0, age[0] / _SUMMARY_EXTENTS)).astype(np.int64)
+        group = np.where(rows[:, _LAST] > published, -1 - (rows[:, _START] >> SLICE_SHIFT), group)
+        starts = np.flatnonzero(np.append(True, np.diff(group) != 0))
+        ends = np.append(starts[1:], len(rows)) - 1
+        columns = (
+            rows[starts, _START],
+            rows[ends, _END],
+            np.minimum.reduceat(rows[:, _FIRST], starts),
+            np.maximum.reduceat(rows[:, _LAST], starts),
+            np.add.reduceat(rows[:, _SIZE], starts),
+            np.ones_like(starts),
+        )
+        extents = _blocks(np.stack(columns, axis=1))
+        carried: list[OpenEdges] = [{} for _ in extents]
+        carriers = sorted(start for start in self._carried if start < end)
+        owners = np.searchsorted(columns[_START], carriers, "right") - 1
+        for owner, members in groupby(zip(owners.tolist(), carriers, strict=True), lambda pair: pair[0]):
+            edges = (edge for _, start in members for edge in self._carried[start].items())
+            carried[owner] = {key: edge for key, edge in edges if edge[1] < extents[owner].start}
+        return list(zip(extents, carried, strict=True))
+
+
+def _blocks(rows: Ints) -> list[Block]:
+    return [Block._make(row) for row in rows.tolist()]

@@ -1,0 +1,169 @@
+"""A capture's control files: whose it is, which chip it ran on, and its clock."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import orjson
+
+from cannstream.capture.folder import Folder
+from cannstream.capture.records import Ints
+
+MAX_CONTROL_BYTES = 1 << 20
+# A stamp this long after the capture began is damage. Taking it for the present would make every other record late.
+_MAX_AGE_NS = 10 * 365 * 86400 * 10**9
+_V6_PLATFORMS = (15, 16)
+_FIRST_DRIVER_WITH_FLIPS = 467473
+_PLATFORMS_WITHOUT_FLIPS = (0, 2, 11)
+
+
+class CaptureError(Exception):
+    """A capture cannot be read as it is now. The message names the file and the cause."""
+
+
+@dataclass(frozen=True, slots=True)
+class Clock:
+    """Turns stamps into Unix time."""
+
+    anchor_stamp: int
+    anchor_ns: int
+    tick_ns: float
+    estimated: bool = False
+
+    def wall_ns(self, stamps: Ints) -> Ints:
+        ticks = stamps - self.anchor_stamp
+        if self.tick_ns.is_integer() and self.tick_ns <= 1:
+            return ticks + self.anchor_ns
+        return np.rint(np.clip(ticks * self.tick_ns, -(2.0**61), 2.0**61)).astype(np.int64) + self.anchor_ns
+
+    def at(self, stamp: int) -> int:
+        return int(self.wall_ns(np.array([stamp]))[0])
+
+
+@dataclass(frozen=True, slots=True)
+class CaptureInfo:
+    hostname: str | None
+    pid: int | None
+    process: str | None
+    rank: int | None
+    platform: int | None
+    driver: int | None
+    # The profiling level, if `sample.json` gives it.
+    level: int | None
+    anchor_stamp: int
+    anchor_monotonic_ns: int
+    tick_ns: float
+
+    @property
+    def v6(self) -> bool:
+        return self.platform in _V6_PLATFORMS
+
+    @property
+    def counts_flips(self) -> bool:
+        """Whether a task's batch is counted from flip records, and not written in its own."""
+        new_driver = (self.driver or 0) >= _FIRST_DRIVER_WITH_FLIPS
+        return new_driver and not self.v6 and self.platform not in _PLATFORMS_WITHOUT_FLIPS
+
+    @property
+    def max_stamp(self) -> int:
+        return min(self.anchor_stamp + int(_MAX_AGE_NS / self.tick_ns), 2**63 - 2)
+
+    def fingerprint(self, *more: object) -> str:
+        """Sixteen hex digits that tell this capture from any other. Stored ids depend on this recipe."""
+        facts = (self.hostname, self.pid, self.anchor_monotonic_ns, *more)
+        text = "\0".join(map(str, facts)).encode(errors="backslashreplace")
+        return hashlib.blake2b(text, digest_size=8).hexdigest()
+
+
+def read_info(host: Folder) -> CaptureInfo:
+    info = _required_object(host, "info.json")
+    log = _read(host, "host_start.log")
+    # Only whole lines count: the file may be half written.
+    anchors = {key: int(value) for key, value in re.findall(rb"(\w+): *(\d{1,19})[ \r]*\n", log or b"")}
+    if b"clock_monotonic_raw" not in anchors or b"cntvct" not in anchors:
+        raise CaptureError(
+            f"host/host_start.log {'has no clock anchor' if log is not None else 'is missing or not a plain file'}"
+        )
+    monotonic_ns, megahertz = anchors[b"clock_monotonic_raw"], _megahertz(info)
+    anchor_stamp = anchors[b"cntvct"] - anchors.get(b"cntvct_diff", 0) if megahertz else monotonic_ns
+    if not (0 <= anchor_stamp < 2**63 and monotonic_ns < 2**61):
+        raise CaptureError("host/host_start.log has a clock anchor out of range")
+    sample = _object(_read(host, "sample.json"))
+    level = re.fullmatch(r"l(?:evel)?(\d)", str(sample.get("profLevel") or sample.get("prof_level")).lower())
+    return CaptureInfo(
+        hostname=_text(info.get("hostname")),
+        pid=_number(info.get("pid")),
+        process=_text(info.get("pid_name")),
+        rank=_number(info.get("rank_id")),
+        platform=_number(info.get("platform_version")),
+        driver=_number(info.get("drvVersion")),
+        level=int(level[1]) if level else None,
+        anchor_stamp=anchor_stamp,
+        anchor_monotonic_ns=monotonic_ns,
+        tick_ns=1000 / megahertz if megahertz else 1.0,
+    )
+
+
+def read_clock(host: Folder, info: CaptureInfo) -> Clock:
+    """From `start_info`. Without it, estimated from `end_info`, or else from when the anchor was written."""
+    for name, key in (("start_info", "collectionTimeBegin"), ("end_info", "collectionTimeEnd")):
+        marker = _object(_read(host, name))
+        wall_us, monotonic_ns = _number(marker.get(key)), _number(marker.get("clockMonotonicRaw"))
+        if wall_us is not None and monotonic_ns is not None and wall_us * 1000 < 2**62 and monotonic_ns < 2**61:
+            anchor_ns = info.anchor_monotonic_ns - monotonic_ns + wall_us * 1000
+            return Clock(info.anchor_stamp, anchor_ns, info.tick_ns, estimated=name != "start_info")
+    log = host.version("host_start.log")
+    return Clock(info.anchor_stamp, min(max(log.modified_ns, 0), 2**62) if log else 0, info.tick_ns, estimated=True)
+
+
+def read_end_ns(host: Folder) -> int | None:
+    """When the job stopped profiling, if it did so cleanly."""
+    wall_us = _number(_object(_read(host, "end_info")).get("collectionTimeEnd"))
+    return wall_us * 1000 if wall_us is not None and wall_us * 1000 < 2**63 else None
+
+
+def _megahertz(info: dict[str, Any]) -> float | None:
+    try:
+        written = str(info["CPU"][-1]["Frequency"]).strip()
+        megahertz = float(written) if written else None
+    except (LookupError, TypeError, ValueError):
+        raise CaptureError("host/info.json has no readable CPU Frequency") from None
+    if megahertz and not 0.1 <= megahertz <= 100_000:
+        raise CaptureError(f"host/info.json has a CPU Frequency of {megahertz} MHz")
+    return megahertz
+
+
+def _read(host: Folder, name: str) -> bytes | None:
+    try:
+        return host.read(name, MAX_CONTROL_BYTES)
+    except FileNotFoundError:
+        return None
+
+
+def _required_object(host: Folder, name: str) -> dict[str, Any]:
+    data = _read(host, name)
+    if not (value := _object(data)):
+        raise CaptureError(
+            f"host/{name} is {'missing or not a plain file' if data is None else 'not a JSON object of at most 1 MiB'}"
+        )
+    return value
+
+
+def _object(data: bytes | None) -> dict[str, Any]:
+    try:
+        value = orjson.loads((data or b"").decode("utf-8-sig", errors="replace"))
+    except orjson.JSONDecodeError:
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _number(value: object) -> int | None:
+    """Numbers are often written as strings, and as "NA" or -1 for none."""
+    digits = re.fullmatch(r"\s*([0-9]{1,18})\s*", str(value))
+    return int(digits[1]) if digits else None
+
+
+def _text(value: object) -> str | None:
+    return value[:256] if isinstance(value, str) and value else None

@@ -1,0 +1,27 @@
+"""What reading can report besides records."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """Data that will not become events. A later loss with the same reason and subject replaces this one."""
+
+    reason: Literal["deleted", "damaged", "limit"]
+    subject: str
+    detail: str
+    file: str | None = None
+    # All that is lost under this subject so far, and how much of it is news.
+    bytes: int | None = None
+    new_bytes: int = 0
+    # The first and last stamp, where they are known.
+    stamps: tuple[int, int] | None = None
+
+
+class Rewritten(Exception):
+    """What was already read has changed, so the capture must be read again from its start."""
+
+
+class SliceGone(Exception):
+    """A slice was deleted during a read. The index no longer has it, so the read can be tried again."""

@@ -1,0 +1,61 @@
+"""The names of a capture's data files, and the `.done` markers beside them."""
+
+import re
+import zlib
+from collections import defaultdict
+from dataclasses import dataclass
+
+from cannstream.capture.folder import Folder
+from cannstream.capture.records import KINDS
+
+_SLICE = re.compile(r"((?:un)?aging\.(\w+\.\w+))\.slice_(0|[1-9][0-9]{0,8})", re.ASCII)
+_DICTIONARIES = ("additional.hash_dic", "additional.type_info_dic")
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    # Each stream's slice numbers, in order. A stream is named like `aging.compact.task_track`.
+    streams: dict[str, list[int]]
+    dictionaries: list[str]
+    unknown_files: int
+    # Named like data, but links, folders, FIFOs or devices.
+    not_plain: list[str]
+
+
+def list_slices(data: Folder) -> Listing:
+    streams, dictionaries, unknown, not_plain = defaultdict(list), [], 0, []
+    for name, is_plain in data.entries():
+        if name.endswith((".done", ".complete")):
+            continue
+        found = _SLICE.fullmatch(name)
+        if not found or (found[2] not in KINDS and found[2] not in _DICTIONARIES):
+            unknown += 1
+        elif not is_plain:
+            not_plain.append(name)
+        elif found[2] in KINDS:
+            streams[found[1]].append(int(found[3]))
+        else:
+            dictionaries.append((int(found[3]), name))
+    in_order = {stream: sorted(numbers) for stream, numbers in streams.items()}
+    return Listing(in_order, [name for _, name in sorted(dictionaries)], unknown, sorted(not_plain))
+
+
+def signature(host: Folder) -> tuple[int, int]:
+    """A number that changes when anything is added to a capture, and when it was last written, in Unix nanoseconds."""
+    with host.enter("data") as data:
+        listing = list_slices(data)
+        last_slices = (f"{stream}.slice_{numbers[-1]}" for stream, numbers in sorted(listing.streams.items()))
+        versions = [data.version(name) for name in (*last_slices, *listing.dictionaries)]
+        versions += map(host.version, ("info.json", "sample.json", "start_info", "end_info"))
+        written_ns = max([data.status().st_ctime_ns, *(version.modified_ns for version in versions if version)])
+    facts = (sorted(listing.streams.items()), [version and tuple(version) for version in versions])
+    return zlib.crc32(repr(facts).encode()), written_ns
+
+
+def closed_size(data: Folder, name: str) -> int | None:
+    """The size at which the collector closed a file, or None if it has not said so."""
+    try:
+        size = re.search(rb"filesize: *(\d{1,18})\s", data.read(f"{name}.done", 4096))
+    except FileNotFoundError:
+        return None
+    return int(size[1]) if size else None

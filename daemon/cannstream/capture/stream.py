@@ -1,0 +1,119 @@
+"""One stream's slices as a log that can be read again by time."""
+
+from collections.abc import Iterator
+
+from cannstream.capture.decode import MAX_RECORD_BYTES, Decoded, decode
+from cannstream.capture.edges import OpenEdges, pair
+from cannstream.capture.folder import Folder
+from cannstream.capture.index import Block, Index
+from cannstream.capture.losses import Rewritten, SliceGone
+from cannstream.capture.records import KINDS, OFFSET_MASK, SLICE_SHIFT, SPAN, UNAGING, Records
+
+BLOCK_BYTES = 4 * MAX_RECORD_BYTES
+MAX_SLICE_BYTES = 1 << 30
+_RUN_BYTES = 4 << 20
+
+
+class Stream:
+    def __init__(self, name: str, data: Folder, max_stamp: int) -> None:
+        self.name = name
+        prefix, kind = name.split(".", 1)
+        self.kind = KINDS[kind]
+        self.aging = prefix == "aging"
+        self.index = Index()
+        # The numbers of the slices on disk, as last listed.
+        self.slices: list[int] = []
+        # Blocks whose slices were deleted, with the slice's name, until their owner has judged what that cost.
+        self.deleted: list[tuple[str, Block]] = []
+        self._data, self._max_stamp = data, max_stamp
+
+    def place(self, number: int, offset: int = 0) -> int:
+        return (0 if self.aging else UNAGING) | number << SLICE_SHIFT | offset
+
+    @staticmethod
+    def slice_of(place: int) -> int:
+        return (place & ~UNAGING) >> SLICE_SHIFT
+
+    def file_at(self, place: int) -> str:
+        return f"{self.name}.slice_{self.slice_of(place)}"
+
+    def read(self, place: int, size: int) -> bytes:
+        return self._data.read(self.file_at(place), size, place & OFFSET_MASK)
+
+    def decode(self, data: bytes, place: int) -> Decoded:
+        return decode(self.kind, data, place, self._max_stamp)
+
+    def whole(self, records: Records, open_edges: OpenEdges) -> tuple[Records, OpenEdges, OpenEdges]:
+        """As `edges.pair`, for records of any kind."""
+        return pair(records, open_edges) if self.kind.layout is SPAN else (records, {}, {})
+
+    def fetch(self, first_stamp: int, last_stamp: int, end: int, start: int = 0) -> Iterator[Records]:
+        """The records of the blocks that overlap a range of stamps, as the stream stood when it ended at `end`."""
+        while coarse := [
+            block for block in self.index.overlapping(first_stamp, last_stamp, start, end) if block.coarse
+        ]:
+            for block in coarse:
+                self._index_again(block)
+        run: list[Block] = []
+        for block in self.index.overlapping(first_stamp, last_stamp, start, end):
+            if run and (block.start != run[-1].end or block.end - run[0].start > _RUN_BYTES):
+                yield self._read_run(run, end)
+                run = []
+            run.append(block)
+        if run:
+            yield self._read_run(run, end)
+
+    def forget(self, start: int, end: int) -> None:
+        """Take deleted slices out of the index."""
+        self.deleted += [(self.file_at(block.start), block) for block in self.index.replace(start, end)]
+
+    def _read_run(self, run: list[Block], end: int) -> Records:
+        start = run[0].start
+        size = min(run[-1].end, end) - start
+        try:
+            data = self.read(start, size)
+        except FileNotFoundError:
+            number = self.slice_of(start)
+            self.forget(self.place(number), self.place(number + 1))
+            raise SliceGone from None
+        if len(data) < size:
+            raise Rewritten(f"{self.file_at(start)} shrank")
+        return self.whole(self.decode(data, start).records, self.index.carried(run))[0]
+
+    def _index_again(self, extent: Block) -> None:
+        numbers = [n for n in self.slices if self.slice_of(extent.start) <= n <= self.slice_of(extent.end)]
+        open_edges = self.index.carried([extent]) if self.slice_of(extent.start) in numbers else {}
+        blocks: list[tuple[Block, OpenEdges]] = []
+        for number in numbers:
+            start, end = max(extent.start, self.place(number)), min(extent.end, self.place(number, MAX_SLICE_BYTES))
+            while start < end:
+                try:
+                    data = self.read(start, min(BLOCK_BYTES, end - start))
+                except FileNotFoundError:
+                    break
+                records, size = cut_block(self.decode(data, start), len(data))
+                spans, open_edges, carried = self.whole(records, open_edges)
+                if len(spans):
+                    blocks.append((block_of(spans, start, size), carried))
+                start = start + size if len(data) == BLOCK_BYTES else end
+        self.index.replace(extent.start, extent.end, blocks)
+        kept_from = min((block.first_stamp for block, _ in blocks), default=extent.last_stamp + 1)
+        if self.slice_of(extent.start) not in numbers and kept_from > extent.first_stamp:
+            self.deleted.append((self.file_at(extent.start), extent._replace(last_stamp=kept_from - 1, size=0)))
+
+
+def cut_block(decoded: Decoded, size: int) -> tuple[Records, int]:
+    """The records and size of a block, from a read of `size` bytes that began at its start.
+
+    A full read stops anywhere. Its last record goes to the next block, where what follows it can vouch for it.
+    """
+    if size < BLOCK_BYTES:
+        return decoded.records, decoded.consumed
+    inside = decoded.ends <= size - 64
+    if not inside.any():
+        return decoded.records.where(inside), size - MAX_RECORD_BYTES - 64
+    return decoded.records.where(inside), int(decoded.ends[inside][-1])
+
+
+def block_of(records: Records, start: int, size: int) -> Block:
+    return Block(start, start + size, int(records.first.min()), int(records.last.max()), size)

@@ -1,0 +1,93 @@
+"""What is saved about one capture, and its bytes.
+
+A checkpoint is `CNSK`, a version byte, a CRC-32 of the rest, and a MessagePack map. The classes here, with those they
+hold, are version 1 of the format: a field may be added with a default, and anything else needs a new version and a
+migration.
+"""
+
+import zlib
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from cannstream.associate.batches import Flip
+from cannstream.associate.late import Wants
+from cannstream.associate.sequence import Ledger
+from cannstream.capture.dictionaries import Bookmark
+from cannstream.capture.edges import OpenEdges
+from cannstream.capture.follow import Cursor
+from cannstream.capture.index import Block
+from cannstream.capture.info import Clock
+
+FORMAT_VERSION = 1
+_MAGIC = b"CNSK"
+_HEAD_BYTES = len(_MAGIC) + 5
+
+
+class CheckpointError(Exception):
+    """These bytes are not a checkpoint that this release can use."""
+
+
+class Redo(NamedTuple):
+    """Stamps whose events have yet to be revised, both ends included."""
+
+    first: int
+    last: int
+    collectives_only: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    clock: Clock
+    streams: dict[str, tuple[Cursor, list[tuple[Block, OpenEdges]]]] = field(default_factory=dict)
+    bookmarks: dict[str, Bookmark] = field(default_factory=dict)
+    flips: dict[int, list[Flip]] = field(default_factory=dict)
+    folded_flips: dict[int, int] = field(default_factory=dict)
+    lasting_streams: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Publishing:
+    published: int = 0
+    redo: list[Redo] = field(default_factory=list)
+    # Stamps, each with the number of collectives that each group had begun by then.
+    marks: list[tuple[int, dict[int, int]]] = field(default_factory=lambda: [(0, {})])
+    wants: Wants = field(default_factory=Wants)
+    deleted_until: int = 0
+    counted_until: int = 0
+
+    def ledger(self) -> Ledger:
+        return Ledger([stamp for stamp, _ in self.marks], [Counter(counts) for _, counts in self.marks])
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    # The folder's name when it was first seen. Ids are made of it, so it is kept if the folder is renamed.
+    name: str
+    reading: Reading
+    publishing: Publishing = field(default_factory=Publishing)
+    # The `capture` events that stand, by the end of their id, each with a checksum of what it said.
+    announced: dict[str, int] = field(default_factory=dict)
+    # Where all was sent and the capture had ended: its `slices.signature`, and whether it ended cleanly.
+    finished: tuple[int, bool] | None = None
+
+
+def dump(checkpoint: Checkpoint) -> bytes:
+    body = msgspec.msgpack.encode(checkpoint)
+    return _MAGIC + bytes([FORMAT_VERSION]) + zlib.crc32(body).to_bytes(4, "little") + body
+
+
+def load(data: bytes) -> Checkpoint:
+    if len(data) < _HEAD_BYTES or not data.startswith(_MAGIC):
+        raise CheckpointError("it is empty, cut short or not a checkpoint")
+    if (version := data[len(_MAGIC)]) != FORMAT_VERSION:
+        raise CheckpointError(f"it has format version {version}, and this release reads version {FORMAT_VERSION}")
+    body = data[_HEAD_BYTES:]
+    if zlib.crc32(body).to_bytes(4, "little") != data[_HEAD_BYTES - 4 : _HEAD_BYTES]:
+        raise CheckpointError("its checksum is wrong")
+    try:
+        return msgspec.msgpack.decode(body, type=Checkpoint)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise CheckpointError(f"it is malformed: {error}") from None

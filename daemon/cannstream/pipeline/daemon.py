@@ -1,0 +1,158 @@
+"""The daemon's loop: finds captures, gives each open one its turn, and saves checkpoints."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from cannstream.capture.discovery import Finder, Location, outermost
+from cannstream.metrics.progress import Pulse, Totals
+from cannstream.metrics.registry import Metrics
+from cannstream.pipeline.options import DaemonOptions, EventOptions, PipelineError
+from cannstream.pipeline.outlet import Delivery
+from cannstream.pipeline.saver import Saver
+from cannstream.pipeline.session import Session
+from cannstream.pipeline.state import StateFolder
+from cannstream.pipeline.watchlist import Watchlist
+from cannstream.sinks.base import Sink
+
+log = logging.getLogger(__name__)
+
+_CHORE_SECONDS = 0.02
+_TIDY_SECONDS = 0.5
+_SEARCH_SECONDS = 0.2
+# A large tree is searched less often, so that searching takes this share of a core at most.
+_SEARCH_SHARE = 0.003
+
+
+class Daemon:
+    def __init__(self, options: DaemonOptions, events: EventOptions, sink: Sink, *, state: StateFolder) -> None:
+        self.totals, self.pulse = Totals(), Pulse()
+        self.metrics = Metrics(self.totals, sink.stats, events.labels)
+        self._options, self._sink, self._state = options, sink, state
+        self._saver = Saver(state, sink, self.totals, self.pulse)
+        delivery = Delivery(events, sink, self.totals, state.revisions())
+        self._watchlist = Watchlist(options, delivery, self.metrics, self._saver, state.keys())
+        self._finders = [Finder(root) for root in outermost(options.watch)]
+        self._unreadable: dict[Location, str] = {}
+        self._searching: Iterator[None] | None = None
+        self._search_cost = self._next_search = self._next_tidy = 0.0
+        self._saving: asyncio.Task[None] | None = None
+        sink.on_acknowledged = self.metrics.observe_publish
+
+    async def run(self, stop: asyncio.Event) -> bool:
+        """Returns whether the sink acknowledged everything before the stop."""
+        try:
+            self._check_roots()
+            await self._sink.start()
+            log.info("watching %s", ", ".join(str(finder.root) for finder in self._finders))
+            stopping = asyncio.create_task(stop.wait())
+            try:
+                while not stop.is_set():
+                    await self._turn()
+                    await self._rest(stopping)
+            finally:
+                stopping.cancel()
+            return await self._drain()
+        finally:
+            if self._saving:
+                self._saving.cancel()
+            await self._sink.close()
+            self._state.close()
+
+    def _check_roots(self) -> None:
+        for finder in self._finders:
+            next(finder.search())
+            if problem := finder.problems.get(Location(finder.root, ())):
+                raise PipelineError(f"cannot watch {finder.root}: {problem}")
+
+    async def _turn(self) -> None:
+        now = self.pulse.last_turn = time.monotonic()
+        if now >= self._next_search:
+            self._search()
+        if not self._sink.full:
+            self._watchlist.look(_CHORE_SECONDS)
+        tidying = now >= self._next_tidy
+        entries = [(entry.session, entry) for entry in self._watchlist.open.values() if entry.session]
+        # Longest unserved first, so that a sink that is often full still takes from every capture.
+        for session, entry in sorted(entries, key=lambda pair: pair[0].last_served):
+            if self._sink.full and tidying:
+                self._watchlist.serve(entry, Session.keep_reading)
+            elif not self._sink.full and session.due <= time.monotonic():
+                self._watchlist.serve(entry, Session.turn)
+            else:
+                continue
+            self.pulse.last_turn = time.monotonic()
+            await asyncio.sleep(0)
+        if tidying:
+            self._next_tidy = now + _TIDY_SECONDS
+            self._watchlist.tidy(roots_are_there=all(location.parts for location in self._unreadable))
+            if self._saving is None or self._saving.done():
+                if self._saving:
+                    self._saving.result()
+                self._saving = asyncio.create_task(self._saver.save_acknowledged())
+
+    async def _rest(self, stopping: asyncio.Task[bool]) -> None:
+        now = time.monotonic()
+        due = min(self._next_search, self._next_tidy)
+        if self._sink.full:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._sink.room(), max(due - now, 0.001))
+            return
+        # Raises if the sink has failed for good.
+        await self._sink.room()
+        sessions = (entry.session.due for entry in self._watchlist.open.values() if entry.session)
+        due = min(due, self._watchlist.next_look, *sessions)
+        await (asyncio.wait([stopping], timeout=due - now + 0.001) if due > now else asyncio.sleep(0))
+
+    def _search(self) -> None:
+        began, began_cpu = time.monotonic(), time.thread_time()
+        self._searching = self._searching or (step for finder in self._finders for step in finder.search())
+        for _ in self._searching:
+            if time.monotonic() > began + _CHORE_SECONDS:
+                self._search_cost += time.thread_time() - began_cpu
+                return
+        cost = self._search_cost + time.thread_time() - began_cpu
+        had_news = any(finder.news for finder in self._finders)
+        self._searching, self._search_cost = None, 0.0
+        self._next_search = time.monotonic() + max(_SEARCH_SECONDS, cost * 10 if had_news else cost / _SEARCH_SHARE)
+        for finder in self._finders:
+            for location in sorted(finder.news, key=lambda location: (location in finder.captures, location.parts)):
+                (self._watchlist.found if location in finder.captures else self._watchlist.gone)(location)
+            finder.news.clear()
+        self._report_unreadable()
+
+    def _report_unreadable(self) -> None:
+        unreadable = {location: why for finder in self._finders for location, why in finder.problems.items()}
+        for location, why in unreadable.items() - self._unreadable.items():
+            self.totals.capture_errors += 1
+            log.error("cannot read %s: %s; the other folders go on", location.path, why)
+        self._unreadable = unreadable
+        roots = {f"watch {at.root}": f"cannot watch {at.root}: {why}" for at, why in unreadable.items() if not at.parts}
+        self.pulse.problems = {topic: why for topic, why in self.pulse.problems.items() if topic == "state"} | roots
+
+    async def _drain(self) -> bool:
+        """Send what is on disk for up to half the deadline, and wait for the sink for the rest."""
+        began, seconds = time.monotonic(), self._options.drain_seconds
+        self.pulse.problems = self.pulse.problems | {"stop": "stopping"}
+        for entry in self._watchlist.open.values():
+            assert entry.session is not None
+            entry.session.draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds / 2):
+                while self._watchlist.open:
+                    for entry in list(self._watchlist.open.values()):
+                        await self._sink.room()
+                        self._watchlist.serve(entry, Session.turn)
+                        await asyncio.sleep(0)
+        self._watchlist.close_all()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._sink.flush(), max(began + seconds - time.monotonic(), 0.001))
+        delivered = self._sink.acknowledged == self._sink.sent
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._saver.save_acknowledged(), 2)
+        if not delivered:
+            why = self._sink.stats.problem or "it is too slow"
+            log.warning("stopping with events that the sink has not taken (%s); the next start sends them", why)
+        return delivered

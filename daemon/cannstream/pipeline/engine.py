@@ -1,0 +1,147 @@
+"""One capture, from its files to its events. `run` and `replay` share it, and differ only in when they call what.
+
+Long work is done by generators, which yield wherever the caller may wait for the sink, serve another capture or take a
+checkpoint. `read` may be run while `catch_up` or `advance` is paused.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator
+
+from cannstream.capture.folder import Folder
+from cannstream.capture.index import Block
+from cannstream.capture.info import CaptureInfo, Clock
+from cannstream.capture.losses import Loss
+from cannstream.events.table import Table
+from cannstream.pipeline.announcer import Announcer
+from cannstream.pipeline.checkpoint import Checkpoint, Publishing, Reading
+from cannstream.pipeline.intake import Intake
+from cannstream.pipeline.outlet import Delivery, Outlet
+from cannstream.pipeline.publisher import Publisher
+
+
+class Engine:
+    def __init__(
+        self,
+        data: Folder,
+        info: CaptureInfo,
+        delivery: Delivery,
+        saved: Checkpoint,
+        observe: Callable[[Table], None] | None = None,
+    ) -> None:
+        capture_id = info.fingerprint(saved.name)
+        self._info, self._saved = info, saved
+        self._outlet = Outlet(delivery, capture_id, saved.name, observe)
+        self._intake = Intake(data, info, delivery.totals)
+        self.files = self._intake.files
+        self.announcer = Announcer(self._outlet, capture_id, saved.name, dict(saved.announced))
+        self._publisher: Publisher | None = None
+
+    @property
+    def started(self) -> bool:
+        return self._publisher is not None
+
+    @property
+    def published(self) -> int:
+        """All events up to this stamp have been sent."""
+        return (self._publisher or self._saved.publishing).published
+
+    @property
+    def clock(self) -> Clock:
+        return self._publisher.moment.view.clock if self._publisher else self._saved.reading.clock
+
+    @property
+    def has_news(self) -> bool:
+        """Whether `catch_up` has anything to do, given the same clock."""
+        return self._intake.has_news or bool(self._publisher and self._publisher.redo)
+
+    @property
+    def progress(self) -> object:
+        """Changes whenever a checkpoint would."""
+        publisher = self._publisher
+        if publisher is None:
+            return None
+        prefix, said = publisher.moment.prefix, self.announcer.announced.copy()
+        return prefix.cursors, prefix.bookmarks, publisher.published, publisher.redo, said, self.clock
+
+    def backlog_bytes(self) -> int:
+        return int(self.files.prefix().ahead_of(self.published)[2].sum())
+
+    def start(self) -> Iterator[None]:
+        """Go back to the checkpoint. Comes before all else."""
+        moment = yield from self._intake.restore(self._saved.reading)
+        self._publisher = Publisher(self._outlet, self.files.losses, moment, self._saved.publishing)
+
+    def read(self, now: float, *, finished: bool) -> Iterator[None]:
+        return self._intake.read(now, finished=finished)
+
+    def distrust_what_was_sent(self) -> None:
+        """An earlier process may have sent events for all that has been read so far."""
+        self._running.unsure_until = max(self.files.newest_stamp, self.published)
+
+    def catch_up(self, clock: Clock) -> Iterator[None]:
+        """Take in what has been read, and revise the events that it changes."""
+        publisher = self._running
+        self.announcer.began(self._info, clock)
+        self.report_losses()
+        if self.has_news or clock != self.clock:
+            moment = yield from self._intake.moment(clock)
+            yield from publisher.adopt(moment)
+
+    def advance(self, limit: int, *, wait_for_names: bool = False) -> Generator[None, None, bool]:
+        """As `Publisher.advance`. `limit` is at most the newest stamp that `catch_up` took in."""
+        return self._running.advance(limit, wait_for_names=wait_for_names)
+
+    def end(self, end_ns: int | None) -> None:
+        """`end_ns` is from the end marker, if there is one."""
+        self.report_losses()
+        last_ns = self.clock.at(self.published) if self.published else self.clock.anchor_ns
+        self.announcer.ended(last_ns if end_ns is None else end_ns, clean=end_ns is not None)
+
+    def checkpoint(self, finished: tuple[int, bool] | None = None) -> Checkpoint:
+        """True once the sink has acknowledged all that it has been given so far."""
+        if self._publisher is None:
+            return self._saved
+        self.report_losses()
+        reading = self._intake.reading(self._publisher.moment, self.published)
+        return Checkpoint(self._saved.name, reading, self._publisher.state(), self.announcer.announced, finished)
+
+    def from_the_start(self) -> Checkpoint:
+        """A checkpoint from which the capture is read again, and its events sent as revisions."""
+        counted = max(self.published, (self._publisher or self._saved.publishing).counted_until)
+        self.announcer.withdraw_losses(self.clock)
+        return Checkpoint(
+            self._saved.name, Reading(self.clock), Publishing(counted_until=counted), self.announcer.announced
+        )
+
+    def report_losses(self) -> None:
+        self._judge_deletions()
+        for loss in self.files.losses:
+            self.announcer.lost(loss, self.clock)
+        self.files.losses.clear()
+
+    @property
+    def _running(self) -> Publisher:
+        assert self._publisher is not None
+        return self._publisher
+
+    def _judge_deletions(self) -> None:
+        """A deleted slice is a loss only if its events had not all been sent."""
+        publisher = self._running
+        for name, stream in self.files.streams.items():
+            if not stream.deleted:
+                continue
+            cursor = publisher.moment.prefix.cursors.get(name)
+            needed: dict[str, list[Block]] = defaultdict(list)
+            for file, block in stream.deleted:
+                if block.last_stamp > publisher.published or cursor is None or block.end > cursor.end:
+                    needed[file].append(block)
+            last_stamp = max(block.last_stamp for _, block in stream.deleted)
+            publisher.deleted_until = max(publisher.deleted_until, last_stamp)
+            if name == "aging.compact.task_track":
+                self._intake.fold_flips(max(block.first_stamp for _, block in stream.deleted))
+            stream.deleted.clear()
+            for file, blocks in needed.items():
+                size = sum(block.size for block in blocks) or None
+                stamps = (min(block.first_stamp for block in blocks), max(block.last_stamp for block in blocks))
+                detail = "The slice was deleted before its events were sent."
+                self.files.losses.append(Loss("deleted", f"{file}-unsent", detail, file, size, size or 0, stamps))

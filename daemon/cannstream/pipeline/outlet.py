@@ -1,0 +1,75 @@
+"""Where one capture's events leave: encodes them, hands them to the sink, and counts them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from cannstream.associate.evaluate import ACL_CALLS
+from cannstream.capture.records import Ints, Rows
+from cannstream.events.encoding import Encoder
+from cannstream.events.table import Fields, Table
+from cannstream.metrics.progress import Totals
+from cannstream.pipeline.options import EventOptions
+from cannstream.pipeline.revisions import Revisions
+from cannstream.sinks.base import Parcel, Sink
+
+_OBSERVED_TYPES = ("task", "hccl_op", ACL_CALLS)
+
+
+@dataclass(frozen=True, slots=True)
+class Delivery:
+    """What all captures share."""
+
+    options: EventOptions
+    sink: Sink
+    totals: Totals
+    revisions: Revisions
+
+
+class Outlet:
+    """The methods that take tables yield after each parcel, so that the caller can wait for room."""
+
+    def __init__(self, delivery: Delivery, capture_id: str, name: str, observe: Callable[[Table], None] | None) -> None:
+        options = delivery.options
+        self.totals = delivery.totals
+        # What is worked out: metrics count what is not sent, too.
+        self.types = frozenset((*options.types, *(_OBSERVED_TYPES if observe else ())))
+        self._delivery, self._observe = delivery, observe
+        self._encoder = Encoder(options.encoding, capture_id, options.node, name, options.labels)
+        self._key = f"{options.node}/{name}".encode()
+
+    def add(self, table: Table) -> Iterator[None]:
+        """Events that are sent for the first time."""
+        if self._observe and len(table):
+            self._observe(table)
+        if self._is_sent(table.type, len(table)):
+            self.totals.events[table.type] += len(table)
+            yield from self._send(table.type, self._encoder.table(table, self._delivery.revisions.next()))
+
+    def revise(self, table: Table) -> Iterator[None]:
+        if self._is_sent(table.type, len(table)):
+            self.totals.revisions[table.type] += len(table)
+            yield from self._send(table.type, self._encoder.table(table, self._delivery.revisions.next()))
+
+    def retract(self, event_type: str, keys: Rows, times: Ints) -> Iterator[None]:
+        if self._is_sent(event_type, len(keys)):
+            self.totals.retractions[event_type] += len(keys)
+            rev = self._delivery.revisions.next()
+            yield from self._send(event_type, self._encoder.retractions(event_type, keys, times, rev))
+
+    def announce(self, suffix: str, fields: Fields, *, again: bool = False) -> None:
+        """One `capture` event."""
+        if self._is_sent("capture", 1):
+            totals = self.totals
+            (totals.retractions if "retracted" in fields else totals.revisions if again else totals.events)[
+                "capture"
+            ] += 1
+            event = self._encoder.single("capture", suffix, self._delivery.revisions.next(), fields)
+            self._delivery.sink.send(Parcel("capture", self._key, [event]))
+
+    def _is_sent(self, event_type: str, count: int) -> bool:
+        return count > 0 and event_type in self._delivery.options.types
+
+    def _send(self, event_type: str, slabs: Iterator[list[bytes]]) -> Iterator[None]:
+        for events in slabs:
+            self._delivery.sink.send(Parcel(event_type, self._key, events))
+            yield

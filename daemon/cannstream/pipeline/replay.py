@@ -1,0 +1,105 @@
+"""Sends the events of finished captures."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from pathlib import Path
+
+from cannstream.capture.discovery import Finder, Location, outermost
+from cannstream.capture.info import CaptureError, read_clock, read_end_ns, read_info
+from cannstream.capture.losses import Rewritten
+from cannstream.metrics.progress import Totals
+from cannstream.pipeline.checkpoint import Checkpoint, Reading
+from cannstream.pipeline.engine import Engine
+from cannstream.pipeline.options import EventOptions, PipelineError
+from cannstream.pipeline.outlet import Delivery
+from cannstream.pipeline.problems import describe
+from cannstream.pipeline.revisions import Revisions
+from cannstream.sinks.base import Sink, SinkError
+
+log = logging.getLogger(__name__)
+
+SINK_PATIENCE_SECONDS = 30.0
+
+
+def find(paths: Sequence[Path]) -> list[Path]:
+    return [location.path for location in _search(paths)[0]]
+
+
+async def replay(
+    paths: Sequence[Path], options: EventOptions, sink: Sink, totals: Totals, on_progress: Callable[[float], None]
+) -> None:
+    locations, failures = _search(paths)
+    delivery = Delivery(options, sink, totals, Revisions())
+    await sink.start()
+    try:
+        for number, location in enumerate(locations):
+            try:
+                for fraction in replay_capture(location, delivery):
+                    on_progress((number + fraction) / len(locations))
+                    await (_unless_stalled(sink.room, sink) if sink.full else asyncio.sleep(0))
+                totals.captures["finished"] += 1
+            except (CaptureError, OSError, Rewritten) as error:
+                failures.append(f"cannot read {location.path}: {describe(error)}")
+        await _unless_stalled(sink.flush, sink)
+    finally:
+        await sink.close()
+    totals.capture_errors += len(failures)
+    for failure in failures[:-1]:
+        log.error("%s", failure)
+    if failures:
+        raise PipelineError(failures[-1])
+
+
+def replay_capture(location: Location, delivery: Delivery) -> Iterator[float]:
+    """Yields how much of the capture is done, wherever the caller may wait."""
+    with location.open_host() as host:
+        info = read_info(host)
+        if "data" not in host.subfolders():
+            log.warning("%s has no host/data folder, so it has no tasks", location.path)
+            return
+        clock = read_clock(host, info)
+        with host.enter("data") as data:
+            engine = Engine(data, info, delivery, Checkpoint(location.name, Reading(clock)))
+            for steps in (engine.start(), engine.read(0, finished=True), engine.catch_up(clock)):
+                yield from (0.0 for _ in steps)
+            size = engine.backlog_bytes()
+            while engine.published < engine.files.newest_stamp:
+                done = 1 - engine.backlog_bytes() / size
+                yield from (done for _ in engine.advance(engine.files.newest_stamp))
+                yield done
+            engine.end(read_end_ns(host))
+
+
+def _search(paths: Sequence[Path]) -> tuple[list[Location], list[str]]:
+    """The captures, and a line for each folder that cannot be read."""
+    for path in paths:
+        try:
+            Path(path).stat()
+        except OSError as error:
+            raise PipelineError(f"cannot read {path}: {error.strerror}") from None
+    locations, failures = [], []
+    for finder in map(Finder, outermost(paths)):
+        for _ in finder.search():
+            pass
+        problems = sorted(f"cannot read {location.path}: {why}" for location, why in finder.problems.items())
+        if not finder.captures:
+            hint = "a capture is a folder that holds host/info.json and host/data"
+            raise PipelineError(problems[0] if problems else f"no capture at or under {finder.root} ({hint})")
+        locations += sorted(finder.captures, key=lambda location: location.parts)
+        failures += problems
+    return locations, failures
+
+
+async def _unless_stalled(wait: Callable[[], Awaitable[None]], sink: Sink) -> None:
+    """A slow reader of standard output is waited for. A sink that says what is wrong with it is not, for ever."""
+    acknowledged, since = sink.acknowledged, time.monotonic()
+    while True:
+        try:
+            return await asyncio.wait_for(wait(), 1)
+        except TimeoutError:
+            if sink.acknowledged != acknowledged or sink.stats.problem is None:
+                acknowledged, since = sink.acknowledged, time.monotonic()
+            elif time.monotonic() - since > SINK_PATIENCE_SECONDS:
+                raise SinkError(f"gave up after {SINK_PATIENCE_SECONDS:.0f} s: {sink.stats.problem}") from None

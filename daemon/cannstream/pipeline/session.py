@@ -1,0 +1,204 @@
+"""One capture while the daemon has it open: when to read, when to publish, and when it has ended."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from cannstream.capture.folder import Folder, Version
+from cannstream.capture.info import CaptureInfo, read_clock, read_end_ns
+from cannstream.capture.slices import signature
+from cannstream.metrics.progress import Backlog
+from cannstream.metrics.registry import CaptureMetrics
+from cannstream.pipeline.checkpoint import Checkpoint
+from cannstream.pipeline.engine import Engine
+from cannstream.pipeline.options import DaemonOptions
+from cannstream.pipeline.outlet import Delivery
+from cannstream.pipeline.pace import PATIENCE_SECONDS, Pace
+
+# How long events wait for `start_info` before they go out with estimated times.
+CLOCK_WAIT_SECONDS = 5.0
+_TURN_SECONDS = 0.02
+_BUSY_POLL_SECONDS = 0.05
+_IDLE_POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Rest:
+    """Why a session stopped with everything sent. It need not be opened again while its signature stays the same."""
+
+    signature: int
+    # Whether it ended cleanly, or None if it has not ended and only made room for another.
+    clean: bool | None
+
+
+class Session:
+    def __init__(
+        self,
+        host: Folder,
+        info: CaptureInfo,
+        saved: Checkpoint,
+        delivery: Delivery,
+        metrics: CaptureMetrics,
+        options: DaemonOptions,
+    ) -> None:
+        """Closes `host` in `close`, unless this fails."""
+        self._controls = _control_versions(host)
+        self._host, self._data, self._info = host, host.enter("data"), info
+        self._sink, self._metrics, self._options = delivery.sink, metrics, options
+        self.engine = Engine(self._data, info, delivery, saved, metrics.observe)
+        self.due = self.last_served = self._opened = self._last_arrival = time.monotonic()
+        # Set when the session has stopped by itself: with a `rest`, or because its folder was replaced or deleted.
+        self.stopped = False
+        self.rest: Rest | None = None
+        # Whether it has sent all that it has read.
+        self.idle = False
+        # Set by the daemon: to have it stop when it is idle, and to have it send all it has without waiting.
+        self.make_room = self.draining = False
+        self._clock = saved.reading.clock
+        self._pace = Pace(options.settle_ms / 1000)
+        self._work = self._live()
+        self._reading: Iterator[None] | None = None
+        self._finished = False
+        self._next_look = 0.0
+        self._end_ns: int | None = None
+
+    @property
+    def quiet_seconds(self) -> float:
+        return time.monotonic() - self._last_arrival
+
+    @property
+    def deleted(self) -> bool:
+        return self._data.status().st_nlink == 0
+
+    def is_in(self, host: Folder) -> bool:
+        return os.path.samestat(host.status(), self._host.status())
+
+    def close(self) -> None:
+        self._metrics.backlog = Backlog()
+        self._data.close()
+        self._host.close()
+
+    def turn(self) -> None:
+        """Work for a moment, or until the sink is full."""
+        self.last_served = time.monotonic()
+        for pause in self._work:
+            now = time.monotonic()
+            if pause is not None or self._sink.full or now - self.last_served > _TURN_SECONDS:
+                self.due = now + (pause or 0)
+                return
+        self.stopped = True
+
+    def keep_reading(self) -> None:
+        """While the sink is full, only the index grows. It tells the lag, and what the profiler has deleted."""
+        deadline = time.monotonic() + _TURN_SECONDS
+        while self.engine.started and self._read_a_little() and time.monotonic() < deadline:
+            pass
+
+    def update_backlog(self) -> None:
+        self._metrics.backlog = Backlog(self._pace.lag(time.monotonic()), self.engine.backlog_bytes())
+
+    def _live(self) -> Iterator[float | None]:
+        """Yields None to go on at once, or the seconds to pause."""
+        engine = self.engine
+        yield from engine.start()
+        yield from self._read()
+        engine.distrust_what_was_sent()
+        # A capture that was left long ago need not wait out its silence again.
+        written_ago = time.time() - signature(self._host)[1] / 1e9
+        self._last_arrival = time.monotonic() - max(written_ago, 0)
+        held_until = 0
+        while True:
+            now = time.monotonic()
+            awaits_clock = self._clock.estimated and now < self._opened + CLOCK_WAIT_SECONDS
+            if now >= self._next_look or self.draining or awaits_clock:
+                self._next_look = now + 1
+                if self.deleted:
+                    yield from self._finish(None)
+                    return
+                if not self._look_at_controls():
+                    return
+            over = self._is_over()
+            if over or self.draining or (self.make_room and self.idle):
+                yield from self._finish(signature(self._host)[0], over=over)
+                if self.rest or self.draining:
+                    return
+            if awaits_clock and self._clock.estimated:
+                yield _BUSY_POLL_SECONDS
+                yield from self._read()
+                continue
+            newest, had_news = engine.files.newest_stamp, engine.has_news
+            if had_news and self._end_ns is None:
+                engine.announcer.withdraw_end(self._clock)
+            names_before = engine.files.dictionaries.bookmarks.copy()
+            yield from engine.catch_up(self._clock)
+            overdue = min(self._pace.overdue(now), newest)
+            settled = min(self._pace.settled(now, engine.files.open_span_begins(), engine.published), newest)
+            progressed = False
+            if not engine.files.doubting and overdue > engine.published:
+                progressed = yield from engine.advance(overdue)
+            elif not engine.files.doubting and settled > engine.published >= held_until:
+                progressed = yield from engine.advance(settled, wait_for_names=True)
+                held_until = 0 if progressed else settled
+            self._pace.published(engine.published)
+            self.idle = engine.published >= newest and not had_news
+            yield None if progressed and engine.published < settled else self._pause()
+            yield from self._read()
+            if engine.files.dictionaries.bookmarks != names_before:
+                held_until = 0
+
+    def _pause(self) -> float:
+        now = time.monotonic()
+        pause = min(max(self.quiet_seconds / 20, _BUSY_POLL_SECONDS), _IDLE_POLL_SECONDS)
+        settling = self._pace.next_settling(now)
+        return pause if settling is None else min(pause, settling - now + 0.001)
+
+    def _read(self) -> Iterator[None]:
+        while self._read_a_little():
+            yield
+
+    def _read_a_little(self) -> bool:
+        """Returns False at the end of a pass over the files."""
+        now = time.monotonic()
+        self._reading = self._reading or self.engine.read(now, finished=self._finished)
+        for _ in self._reading:
+            self._last_arrival = now
+            return True
+        self._reading = None
+        self._pace.saw(now, self.engine.files.newest_stamp)
+        return False
+
+    def _look_at_controls(self) -> bool:
+        """Returns False if they were replaced, so that this may be another capture."""
+        if _control_versions(self._host) != self._controls:
+            return False
+        if self._clock.estimated:
+            self._clock = read_clock(self._host, self._info)
+        self._end_ns = self._end_ns or read_end_ns(self._host)
+        return True
+
+    def _is_over(self) -> bool:
+        # The end marker is not the last write.
+        wait = self._options.silence_seconds if self._end_ns is None else PATIENCE_SECONDS
+        return self.quiet_seconds >= wait
+
+    def _finish(self, as_of: int | None, *, over: bool = True) -> Iterator[None]:
+        """Send all there is. `as_of` is the capture's signature from before this last read."""
+        engine = self.engine
+        self._reading, self._finished = None, over
+        yield from self._read()
+        self._finished = False
+        newest = engine.files.newest_stamp
+        yield from engine.catch_up(self._clock)
+        while engine.published < newest:
+            yield from engine.advance(newest)
+            self._pace.published(engine.published)
+            yield
+        if over:
+            engine.end(self._end_ns)
+        if as_of is not None:
+            self.rest = Rest(as_of, (self._end_ns is not None) if over else None)
+
+
+def _control_versions(host: Folder) -> list[Version | None]:
+    return [host.version(name) for name in ("info.json", "host_start.log", "sample.json")]
