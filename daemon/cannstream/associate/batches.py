@@ -30,7 +30,8 @@ class Flip(NamedTuple):
 
 
 def stream_keys(records: Records) -> Ints:
-    return records["device"].astype(np.int64) << 16 | records["stream"]
+    keys: Ints = records["device"].astype(np.int64) << 16 | records["stream"]
+    return keys
 
 
 def flips_in(tracks: Records) -> list[tuple[int, Flip]]:
@@ -136,7 +137,7 @@ def _passed(flips: list[Flip], stamps: Any, places: Ints) -> Ints:
         earliest = min(earliest, flip[3:])
         starts.append(earliest)
     after_stamps, after_places = np.array(starts[::-1], np.int64).reshape(-1, 2).T
-    passed = np.searchsorted(after_stamps, stamps, "left")
+    passed: Ints = np.searchsorted(after_stamps, stamps, "left")
     tied_until = np.searchsorted(after_stamps, stamps, "right")
     for row in np.flatnonzero(tied_until > passed).tolist():
         passed[row] += np.searchsorted(after_places[passed[row] : tied_until[row]], places[row], "left")

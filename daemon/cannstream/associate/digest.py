@@ -27,13 +27,14 @@ def of_bytes(rows: Rows, start: int, end: int) -> Digests:
 
 
 def combine(*columns: NDArray[Any]) -> Digests:
-    digests = np.full(len(columns[0]), _WEIGHTS[0])
+    digests: Digests = np.full(len(columns[0]), _WEIGHTS[0])
     for column in columns:
         digests ^= column.astype(np.uint64, copy=False)
         digests *= _STIR
         digests ^= digests >> np.uint64(32)
         digests *= _WEIGHTS[1]
-    return digests ^ (digests >> np.uint64(29))
+    digests ^= digests >> np.uint64(29)
+    return digests
 
 
 def distinct(digests: Digests) -> tuple[list[int], Ints, Ints]:

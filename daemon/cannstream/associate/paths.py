@@ -1,6 +1,6 @@
 """Each thread's level path (acl > model > node > hccl), for many stamps at once.
 
-Spans may come in any order. They are put on one axis, thread after thread, so that one binary search serves all threads.
+Spans come in any order. They are put on one axis, thread after thread, so that one binary search serves all threads.
 A span is known by its position in `Paths.spans`. NONE, which is -1, picks the blank entry at the end of each column.
 """
 

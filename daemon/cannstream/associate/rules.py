@@ -115,9 +115,7 @@ def tasks_of(track: Track, traits: Traits, namer: Namer, graph_tensors: Fields) 
             return [forms.task(context)]
         return [forms.task(context, _bare_kernel(track, task_type, traits, namer, graph_tensors))]
 
-    compute, compute_contexts = None, []
-    if is_kernel:
-        compute, compute_contexts = _kernel(track, node, task_type, traits, namer)
+    compute, compute_contexts = _kernel(track, node, task_type, traits, namer) if is_kernel else (None, [])
     hccl_contexts = (communication.contexts or communication.described or [NO_CONTEXT]) if communication else []
     computing, transferring = set(compute_contexts), set(hccl_contexts)
     contexts = compute_contexts + [context for context in hccl_contexts if context not in computing]

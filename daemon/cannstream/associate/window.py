@@ -3,7 +3,7 @@
 A window `(after, until]` owns the events anchored in it: tasks and fusion records by their stamp, collectives by their
 begin, `api` spans by their end. Its events do not depend on where its ends were put, because it also takes in:
 
-- everything on the same thread inside a node or hccl span that crosses an end, since details lie anywhere in their span;
+- everything on the same thread inside a node or hccl span that crosses an end, since details lie anywhere in it;
 - the spans that hold the begin of an earlier span, since they decide whether that one is redundant.
 """
 
@@ -164,7 +164,8 @@ def _may_be_redundant(spans: Records) -> set[tuple[int, int, int]]:
 
 
 def _up_to_limit(parts: Iterable[Records]) -> tuple[list[Records], bool]:
-    kept, size = [], 0
+    kept: list[Records] = []
+    size = 0
     for part in parts:
         if size > MAX_BYTES:
             return kept, False

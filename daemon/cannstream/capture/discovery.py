@@ -41,7 +41,7 @@ class _Seen:
 
 
 class Finder:
-    """Searches one root again and again. It lists only the folders that have changed, and never looks inside a capture."""
+    """Searches one root again and again. It lists only folders that have changed, and none inside a capture."""
 
     def __init__(self, root: Path) -> None:
         self.root = root

@@ -13,7 +13,7 @@ OpenEdges = dict[EdgeKey, tuple[int, int]]
 def pair(records: Records, open_before: OpenEdges) -> tuple[Records, OpenEdges, OpenEdges]:
     """The spans, the edges left open, and the edges of `open_before` that were closed.
 
-    A paired span has the place of its second edge. A span with no begin, the call that started profiling, is made empty.
+    A paired span has the place of its second edge. One with no begin, the call that started profiling, is made empty.
     """
     edges = np.flatnonzero(records["end"] == EDGE)
     if not len(edges) and records["begin"].all():

@@ -68,7 +68,7 @@ class Follower:
         self._index(self.stream.decode(data, cursor.tail).records, len(data))
 
     def follow(self, now: float, *, finished: bool) -> Iterator[tuple[Records, int]]:
-        """Index what is new, and yield its records as written, with their size. `finished` says that no more will come."""
+        """Index what is new, and yield its records as written, with their size. `finished`: no more will come."""
         self._now, self._finished = now, finished
         while True:
             number = self.stream.slice_of(self.cursor.tail)

@@ -36,7 +36,8 @@ class Clock:
         ticks = stamps - self.anchor_stamp
         if self.tick_ns.is_integer() and self.tick_ns <= 1:
             return ticks + self.anchor_ns
-        return np.rint(np.clip(ticks * self.tick_ns, -(2.0**61), 2.0**61)).astype(np.int64) + self.anchor_ns
+        elapsed: Ints = np.rint(np.clip(ticks * self.tick_ns, -(2.0**61), 2.0**61)).astype(np.int64)
+        return elapsed + self.anchor_ns
 
     def at(self, stamp: int) -> int:
         return int(self.wall_ns(np.array([stamp]))[0])

@@ -1,8 +1,8 @@
 """Keeps what was sent for one capture equal to what its files say.
 
-All events up to the stamp `published` have been sent as `moment` gives them, but for the ranges in `redo`. That holds at
-every yield, so a checkpoint may be taken at any of them. No event is kept: to revise a range, its events are worked out
-under the former moment and under the new one, and the difference is sent.
+All events up to the stamp `published` have been sent as `moment` gives them, but for the ranges in `redo`. That holds
+at every yield, so a checkpoint may be taken at any of them. No event is kept: to revise a range, its events are worked
+out under the former moment and under the new one, and the difference is sent.
 """
 
 from collections.abc import Generator, Iterator

@@ -29,7 +29,7 @@ class Saver:
     def offer(self, key: str, saved: Checkpoint | None) -> None:
         # The oldest is kept, or a sink that is always a little behind would never let one be saved.
         oldest = self._pending.get(key, [])[:1]
-        self._pending[key] = [*oldest, _Pending(self._sink.sent, saved and checkpoint.dump(saved))]
+        self._pending[key] = [*oldest, _Pending(self._sink.sent, checkpoint.dump(saved) if saved else None)]
 
     def latest(self, key: str) -> Checkpoint | None:
         """Where a capture goes on from. One that is not saved yet will do, since its parcels are still in the sink."""

@@ -1,8 +1,8 @@
 """Every capture that the daemon knows of, from when it is found until it is gone.
 
-A capture is `waiting` until its control files are there, `open` while it has a session, and `finished` once it has ended
-and all is sent. A finished capture costs a look now and then, in case more was written. One that fails is `unreadable`
-and is tried again, while the others go on.
+A capture is `waiting` until its control files are there, `open` while it has a session, and `finished` once it has
+ended and all is sent. A finished capture costs a look now and then, in case more was written. One that fails is
+`unreadable` and is tried again, while the others go on.
 """
 
 import heapq
