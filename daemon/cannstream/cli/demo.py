@@ -40,8 +40,6 @@ def demo(**values: Any) -> None:
 async def _demo(folder: Path, values: dict[str, Any]) -> None:
     stop_job, stop_daemon = asyncio.Event(), asyncio.Event()
     common.on_stop_signal(stop_job.set)
-    if values["seconds"]:
-        asyncio.get_running_loop().call_later(values["seconds"], stop_job.set)
 
     from cannstream.cli.demo_view import View
     from cannstream.demo.job import Job
@@ -53,16 +51,20 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     state = StateFolder(options.state_dir)
     sink = Sampler(common.chosen_sink(values, append=True), values["encoding"])
     daemon = Daemon(options, common.event_options(values), sink, state=state)
-    job = Job(options.watch[0], values["ranks"])
+    ranks: int = values["ranks"]
+    job = Job(options.watch[0], ranks)
+    if values["seconds"]:
+        asyncio.get_running_loop().call_later(values["seconds"], stop_job.set)
+
+    def all_read() -> bool:
+        return daemon.totals.captures["finished"] == ranks
 
     async def run_job() -> None:
         try:
             await job.run(stop_job)
-            # A stopped daemon leaves what it has not read for its next start, and this one has none.
+            # A daemon leaves the end of a capture for its next start, and this one has none.
             deadline = time.monotonic() + options.drain_seconds
-            while daemon.totals.captures["finished"] < values["ranks"] and not following.done():
-                if time.monotonic() > deadline:
-                    raise PipelineError(f"not every event was delivered: {sink.stats.problem or 'time ran out'}")
+            while not (all_read() or following.done()) and time.monotonic() < deadline:
                 await asyncio.wait([following], timeout=0.1)
         finally:
             stop_daemon.set()
@@ -70,7 +72,7 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     screen = sys.stderr if values["sink"] == "-" else sys.stdout
     view = View(daemon, sink, screen, live=screen.isatty() and not (values["sink"] == "-" and sys.stdout.isatty()))
     with common.listening(values["listen"], daemon, sink):
-        log.info("a simulated job of %d ranks writes to %s", values["ranks"], options.watch[0])
+        log.info("a simulated job of %d ranks writes to %s", ranks, options.watch[0])
         following = asyncio.create_task(daemon.run(stop_daemon))
         following.add_done_callback(lambda _: stop_job.set())
         working = asyncio.create_task(run_job())
@@ -79,5 +81,6 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
         finally:
             stop_job.set()
             await asyncio.wait([working, following])
-        following.result()
-        working.result()
+    working.result()
+    if not (following.result() and all_read()):
+        raise PipelineError(f"not every event was delivered: {sink.stats.problem or 'time ran out'}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from cannstream.cli import common
 from cannstream.cli.settings import gather, setting
 from cannstream.cli.terminal import summary
 from cannstream.cli.values import FilePath, Number
-from cannstream.pipeline.options import DaemonOptions
+from cannstream.pipeline.options import DaemonOptions, PipelineError
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,12 @@ async def _run(values: dict[str, Any]) -> None:
 
     began = time.monotonic()
     options = gather(DaemonOptions, values)
-    # The lock comes first, so that a second daemon touches nothing and names the real cause.
+    # The folders and the lock come first, so that a mistyped path or a second daemon touches no sink and no port.
+    for folder in options.watch:
+        try:
+            os.scandir(folder).close()
+        except OSError as error:
+            raise PipelineError(f"cannot watch {folder}: {error.strerror}") from None
     state = StateFolder(options.state_dir)
     sink = common.chosen_sink(values, append=True)
     daemon = Daemon(options, common.event_options(values), sink, state=state)
