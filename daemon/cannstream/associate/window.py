@@ -59,25 +59,24 @@ class Window:
             covering_count = int(rank[-1])
             return spans.where(~covering | (rank <= MAX_COVERING_SPANS))
 
-        spans = self._limited(
-            "api_event", map(with_few_covering, self._source.fetch("api_event", self.after + 1, self.until))
-        )
+        parts = self._limited(map(with_few_covering, self._source.fetch("api_event", self.after + 1, self.until)))
         if covering_count > MAX_COVERING_SPANS:
             self.limits["nesting"] = (
                 f"Over {MAX_COVERING_SPANS:,} spans were open at once; the others were passed over."
             )
-        return spans
+        return Records.join("api_event", parts)
 
     @cached_property
     def paths(self) -> Paths:
-        spans = Records.join("api_event", [self.own_spans, *self._around("api_event")])
-        return Paths(Records.join("api_event", [spans, *self._lookback(spans)]))
+        parts = self._with_around("api_event", [self.own_spans])
+        earlier = Records.join("api_event", [part.where(part.first <= self.after) for part in parts])
+        return Paths(Records.join("api_event", [*self._lookback(earlier), *parts]))
 
     def records(self, tag: str) -> Records:
         """Details or track records, by stamp and then by place."""
         if tag not in self._details:
-            inside = self._own_tracks if tag == "task_track" else self._inside(tag)
-            records = Records.join(tag, [inside, *self._around(tag)])
+            inside = [self._own_tracks] if tag == "task_track" else self._inside(tag)
+            records = Records.join(tag, self._with_around(tag, inside))
             stamps = records["stamp"]
             in_order = (stamps[1:] >= stamps[:-1]).all()
             self._details[tag] = records if in_order else records.take(np.argsort(stamps, kind="stable"))
@@ -85,19 +84,18 @@ class Window:
 
     @cached_property
     def _own_tracks(self) -> Records:
-        return self._inside("task_track")
+        return Records.join("task_track", self._inside("task_track"))
 
-    def _inside(self, tag: str) -> Records:
-        return self._limited(tag, self._source.fetch(tag, self.after + 1, self.until))
+    def _inside(self, tag: str) -> list[Records]:
+        return self._limited(self._source.fetch(tag, self.after + 1, self.until))
 
-    def _limited(self, tag: str, fetched: Iterable[Records]) -> Records:
+    def _limited(self, fetched: Iterable[Records]) -> list[Records]:
         parts, whole = _up_to_limit(fetched)
-        records = Records.join(tag, parts)
         if not whole:
-            stamps = np.concatenate([records.first, records.last])
+            stamps = np.concatenate([ends for part in parts for ends in (part.first, part.last)])
             detail = f"Records past {MAX_BYTES >> 20} MiB at one stamp were passed over."
             self.overflow(stamps[self.owns(stamps)], "instant", detail)
-        return records
+        return parts
 
     @cached_property
     def _reach(self) -> dict[int, tuple[int, int]]:
@@ -112,9 +110,9 @@ class Window:
             reach[thread] = (min(first, begin), max(last, end))
         return dict(sorted(reach.items()))
 
-    def _around(self, tag: str) -> list[Records]:
+    def _with_around(self, tag: str, inside: list[Records]) -> list[Records]:
         if not self._reach:
-            return []
+            return inside
         threads, (firsts, lasts) = np.array(list(self._reach)), np.array(list(self._reach.values())).T
 
         def needed(first: int, last: int, outside: Callable[[Records], Flags]) -> Iterable[Records]:
@@ -130,11 +128,10 @@ class Window:
         beyond, all_beyond = _up_to_limit(needed(self.until + 1, int(lasts.max()), lambda r: r.first > self.until))
         if not (all_before and all_beyond):
             self.limits["span"] = f"A node or hccl span holds over {MAX_BYTES >> 20} MiB of records; not all were used."
-        return before + beyond
+        return before + inside + beyond
 
-    def _lookback(self, spans: Records) -> list[Records]:
-        known = set(spans.places[spans.first <= self.after].tolist())
-        pending = _may_be_redundant(spans.where(spans.first <= self.after))
+    def _lookback(self, earlier: Records) -> list[Records]:
+        known, pending = set(earlier.places.tolist()), _may_be_redundant(earlier)
         found = []
         allowance = MAX_LOOKBACKS
         while pending and allowance > 0:

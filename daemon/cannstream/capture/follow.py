@@ -102,10 +102,11 @@ class Follower:
             ]:
                 place = max(start, self.stream.place(number))
                 try:
-                    arrived = self.stream.read(place, min(end - place, BLOCK_BYTES)).strip(b"\0")
+                    arrived = self.stream.read(place, min(end - place, BLOCK_BYTES))
                 except FileNotFoundError:
                     continue
-                if arrived:
+                was_missing = self.stream.slice_of(end) > first
+                if arrived if was_missing else arrived.strip(b"\0"):
                     raise Rewritten(f"{self.stream.file_at(place)} was filled in after it had been passed")
 
     def _slice_after(self, number: int) -> int | None:

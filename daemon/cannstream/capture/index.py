@@ -24,8 +24,8 @@ class Block(NamedTuple):
     first_stamp: int
     last_stamp: int
     size: int
-    # True for an extent from a summary, which may cover many slices and is indexed again before use.
-    coarse: bool = False
+    # 1 for an extent from a summary, which may cover many slices and is indexed again before use.
+    coarse: int = 0
 
 
 _START, _END, _FIRST, _LAST, _SIZE, _COARSE = range(6)

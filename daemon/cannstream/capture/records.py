@@ -143,6 +143,7 @@ class Records:
 
     @staticmethod
     def join(tag: str, parts: Sequence["Records"]) -> "Records":
+        parts = [part for part in parts if len(part)]
         if len(parts) <= 1:
             return parts[0] if parts else Records.none(tag)
         # As plain bytes, rows are copied whole and not field by field.
@@ -159,7 +160,13 @@ class Records:
         return Records(self.rows.take(index), self.places[index], None if self.tails is None else self.tails[index])
 
     def where(self, wanted: Flags) -> "Records":
-        return self if wanted.all() else self.take(np.flatnonzero(wanted))
+        if wanted.all():
+            return self
+        index = np.flatnonzero(wanted)
+        # A copy of a few lets the rest be freed. Most of them, side by side, are not worth copying.
+        if self.tails is None and len(wanted) < 2 * len(index) and index[-1] - index[0] < len(index):
+            return Records(self.rows[index[0] : index[-1] + 1], self.places[index[0] : index[-1] + 1])
+        return self.take(index)
 
     @property
     def first(self) -> Ints:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from cannstream.capture.discovery import Finder, Location, outermost
 from cannstream.metrics.progress import Pulse, Totals
 from cannstream.metrics.registry import Metrics
+from cannstream.pipeline import allocation
 from cannstream.pipeline.options import DaemonOptions, EventOptions, PipelineError
 from cannstream.pipeline.outlet import Delivery
 from cannstream.pipeline.saver import Saver
@@ -39,12 +40,14 @@ class Daemon:
         self._searching: Iterator[None] | None = None
         self._search_cost = self._next_search = self._next_tidy = 0.0
         self._saving: asyncio.Task[None] | None = None
+        self._was_open = False
         sink.on_acknowledged = self.metrics.observe_publish
 
     async def run(self, stop: asyncio.Event) -> bool:
         """Returns whether the sink acknowledged everything before the stop."""
         try:
             self._check_roots()
+            allocation.tune()
             await self._sink.start()
             log.info("watching %s", ", ".join(str(finder.root) for finder in self._finders))
             stopping = asyncio.create_task(stop.wait())
@@ -88,6 +91,9 @@ class Daemon:
         if tidying:
             self._next_tidy = now + _TIDY_SECONDS
             self._watchlist.tidy(roots_are_there=all(location.parts for location in self._unreadable))
+            if self._was_open and not self._watchlist.open:
+                allocation.release()
+            self._was_open = bool(self._watchlist.open)
             if self._saving is None or self._saving.done():
                 if self._saving:
                     self._saving.result()

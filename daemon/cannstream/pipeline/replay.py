@@ -10,6 +10,7 @@ from cannstream.capture.discovery import Finder, Location, outermost
 from cannstream.capture.info import CaptureError, read_clock, read_end_ns, read_info
 from cannstream.capture.losses import Rewritten
 from cannstream.metrics.progress import Totals
+from cannstream.pipeline import allocation
 from cannstream.pipeline.checkpoint import Checkpoint, Reading
 from cannstream.pipeline.engine import Engine
 from cannstream.pipeline.options import EventOptions, PipelineError
@@ -32,6 +33,7 @@ async def replay(
 ) -> None:
     locations, failures = _search(paths)
     delivery = Delivery(options, sink, totals, Revisions())
+    allocation.tune()
     await sink.start()
     try:
         for number, location in enumerate(locations):

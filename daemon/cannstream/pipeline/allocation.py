@@ -1,0 +1,25 @@
+"""Sets up the process's memory management for bulk work."""
+
+import ctypes
+import gc
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def tune() -> None:
+    # Each window takes and frees the same few megabytes. By default glibc hands them back and faults them in again.
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        libc.mallopt(_M_ARENA_MAX, 1)
+    # A window makes many short-lived lists and no cycles, so collections would find nothing.
+    gc.freeze()
+    gc.set_threshold(100_000)
+
+
+def release() -> None:
+    """Hand free memory back, once there is no work."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)

@@ -1,0 +1,130 @@
+"""Drives the engine by hand, with no daemon and no clock."""
+
+from collections import Counter
+from contextlib import ExitStack
+
+import msgpack
+import orjson
+
+from cannstream.capture.discovery import Location
+from cannstream.capture.info import read_clock, read_end_ns, read_info
+from cannstream.capture.losses import Rewritten
+from cannstream.events.table import EVENT_TYPES
+from cannstream.metrics.progress import Totals
+from cannstream.pipeline import checkpoint
+from cannstream.pipeline.checkpoint import Checkpoint, Reading
+from cannstream.pipeline.engine import Engine
+from cannstream.pipeline.options import EventOptions
+from cannstream.pipeline.outlet import Delivery
+from cannstream.pipeline.replay import replay_capture
+from cannstream.pipeline.revisions import Revisions
+
+
+class Collected:
+    """Stands where the sink does, and keeps every event."""
+
+    def __init__(self, encoding="json", types=EVENT_TYPES):
+        self.events = []
+        self.totals = Totals()
+        self.delivery = Delivery(EventOptions(encoding, types, "node"), self, self.totals, Revisions())
+        self._decode = orjson.loads if encoding == "json" else msgpack.unpackb
+
+    def send(self, parcel):
+        self.events += map(self._decode, parcel.events)
+
+    def settled(self, *types, **fields):
+        """The winning revisions, less `rev`, in order of time."""
+        latest = {}
+        for event in self.events:
+            held = latest.setdefault(event["id"], event)
+            assert event["rev"] != held["rev"] or event == held
+            latest[event["id"]] = max(held, event, key=lambda candidate: candidate["rev"])
+        winners = (
+            {name: value for name, value in event.items() if name != "rev"}
+            for event in latest.values()
+            if not event.get("retracted") and event["type"] in (types or EVENT_TYPES)
+        )
+        wanted = (event for event in winners if fields.items() <= event.items())
+        return sorted(wanted, key=lambda event: (event["time_ns"], event["id"]))
+
+    def losses(self):
+        return self.settled("capture", state="lost")
+
+
+def replayed(path, **options):
+    collected = Collected(**options)
+    for _ in replay_capture(Location(path, ()), collected.delivery):
+        pass
+    return collected
+
+
+def finish(steps):
+    for _ in steps:
+        pass
+
+
+class Live(Collected):
+    """One capture, read and published when the test says so."""
+
+    def __init__(self, path, saved=None, **options):
+        super().__init__(**options)
+        self.observed = Counter()
+        self.now = 0.0
+        self.rereads = 0
+        self._folders = ExitStack()
+        self._host = self._folders.enter_context(Location(path, ()).open_host())
+        self._data = self._folders.enter_context(self._host.enter("data"))
+        self._info = read_info(self._host)
+        self.saved = saved or checkpoint.dump(Checkpoint(path.name, Reading(self._clock())))
+        self.crash()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._folders.close()
+
+    def crash(self):
+        """Forget all but the last checkpoint."""
+        self.engine = Engine(self._data, self._info, self.delivery, checkpoint.load(self.saved), self._observe)
+        self._fresh = True
+
+    def save(self):
+        self.saved = checkpoint.dump(self.engine.checkpoint())
+
+    def steps(self, limit=None, *, finished=False, seconds=10):
+        """Read, revise, and publish up to `limit`, pausing wherever the daemon may."""
+        self.now += seconds
+        try:
+            if not self.engine.started:
+                yield from self.engine.start()
+            yield from self.engine.read(self.now, finished=finished)
+            if self._fresh:
+                self.engine.distrust_what_was_sent()
+                self._fresh = False
+            yield from self.engine.catch_up(self._clock())
+            newest = self.engine.files.newest_stamp
+            while self.engine.published < (until := newest if limit is None else min(limit, newest)):
+                yield from self.engine.advance(until)
+            self.engine.report_losses()
+        except Rewritten:
+            self.rereads += 1
+            self.saved = checkpoint.dump(self.engine.from_the_start())
+            self.crash()
+            yield from self.steps(limit, finished=finished)
+
+    def step(self, limit=None, **options):
+        """Returns the events that it sent."""
+        before = len(self.events)
+        finish(self.steps(limit, **options))
+        return self.events[before:]
+
+    def end(self):
+        self.step(finished=True)
+        self.engine.end(read_end_ns(self._host))
+
+    def _clock(self):
+        return read_clock(self._host, self._info)
+
+    def _observe(self, table):
+        self.observed[table.type] += len(table)
