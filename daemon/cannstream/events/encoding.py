@@ -1,15 +1,15 @@
 """Writes tables as JSON or MessagePack.
 
-Each form is encoded once, into a template with a `%b` for each of its table's columns. An event is then one formatting
-call. Users' text reaches a template only as the library encoded it, with its `%` doubled.
+Each form is encoded once, by the library, into the runs of bytes that lie between its slots. Each column is encoded in
+one call. An event is then a single join of bytes that already exist.
 """
 
 from abc import ABC, abstractmethod
 from binascii import hexlify
 from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import islice
-from typing import Any
+from functools import cached_property, partial
+from itertools import groupby, islice, repeat
+from typing import Any, NamedTuple, TypeVar
 
 import msgpack
 import numpy as np
@@ -18,49 +18,79 @@ from numpy.typing import NDArray
 
 from cannstream.events.table import KEY, VERSION, Choice, Fields, Form, Ints, Piece, Slot, Table
 
+T = TypeVar("T")
+Objects = NDArray[np.object_]
+# The same bytes for every row, or each row's own.
+Cells = bytes | list[bytes]
+
 _ID_LETTERS = {"task": "t", "hccl_op": "h", "fusion_op": "f", "api": "a"}
 _KEY_DIGITS = 2 * KEY.itemsize
-_SLAB_ROWS = 8192
-_SLAB_BYTES = 8 << 20
-# Longer templates and pieces are made again each time, so that names cannot fill the memory through the caches.
+_SMALL = 1 << 16
+_PARCEL_BYTES = 2 << 20
+# Long names must not fill the memory: with one table's templates, or with those that caches keep.
+_MAX_TEMPLATE_BYTES = 32 << 20
 _MAX_KEPT_BYTES = 16 << 10
 
 
 class Encoding(ABC):
     name: str
+    colon: bytes
+    comma: bytes
+    close_map: bytes
 
     @abstractmethod
     def dump(self, value: Any) -> bytes: ...
 
     @abstractmethod
-    def numbers(self, column: Ints) -> list[bytes]: ...
+    def open_map(self, size: int) -> bytes: ...
 
     @abstractmethod
     def text_around(self, prefix: str, more: int) -> tuple[bytes, bytes]:
         """What goes before and after the last `more` letters of a string that starts with `prefix`."""
 
     @abstractmethod
-    def open_map(self, size: int) -> bytes: ...
+    def _large_numbers(self, column: Ints) -> list[bytes]: ...
 
-    colon: bytes
-    comma: bytes
-    close_map: bytes
+    def numbers(self, column: Ints) -> Cells:
+        lowest, highest = int(column.min()), int(column.max())
+        if lowest == highest:
+            return self.dump(lowest)
+        if lowest < 0 or highest >= _SMALL:
+            return self._large_numbers(column)
+        cells: list[bytes] = self._small_numbers[column].tolist()
+        return cells
+
+    @cached_property
+    def _small_numbers(self) -> Objects:
+        return np.fromiter(self._each_small(), object, _SMALL)
+
+    def _each_small(self) -> Iterator[bytes]:
+        return map(self.dump, range(_SMALL))
 
 
 class Json(Encoding):
     name, colon, comma, close_map = "json", b":", b",", b"}"
 
     def dump(self, value: Any) -> bytes:
-        return orjson.dumps(value)
+        # What orjson returns holds on to a buffer of kilobytes, which a copy lets go.
+        return bytes(memoryview(orjson.dumps(value)))
 
-    def numbers(self, column: Ints) -> list[bytes]:
-        return orjson.dumps(np.ascontiguousarray(column), option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].split(b",")
+    def open_map(self, size: int) -> bytes:
+        return b"{"
 
     def text_around(self, prefix: str, more: int) -> tuple[bytes, bytes]:
         return self.dump(prefix)[:-1], b'"'
 
-    def open_map(self, size: int) -> bytes:
-        return b"{"
+    def _large_numbers(self, column: Ints) -> list[bytes]:
+        text = orjson.dumps(np.ascontiguousarray(column), option=orjson.OPT_SERIALIZE_NUMPY)
+        digits = len(str(column.max()))
+        if column.min() < 10 ** (digits - 1):
+            return text[1:-1].split(b",")
+        cells: list[bytes] = np.ndarray(len(column), f"V{digits}", text, 1, (digits + 1,)).tolist()
+        return cells
+
+    def _each_small(self) -> Iterator[bytes]:
+        return iter(self._large_numbers(np.arange(_SMALL)))
 
 
 class MessagePack(Encoding):
@@ -74,30 +104,38 @@ class MessagePack(Encoding):
         packed: bytes = self._packer.pack(value)
         return packed
 
-    def numbers(self, column: Ints) -> list[bytes]:
-        if column.min() >= 0 and column.max() < 1 << 16:
-            return list(map(self._packer.pack, column.tolist()))
+    def open_map(self, size: int) -> bytes:
+        header: bytes = self._packer.pack_map_header(size)
+        return header
+
+    def text_around(self, prefix: str, more: int) -> tuple[bytes, bytes]:
+        return self.dump(prefix + "0" * more)[:-more], b""
+
+    def _large_numbers(self, column: Ints) -> list[bytes]:
         cells = np.empty(len(column), [("marker", "u1"), ("value", ">i8")])
         cells["marker"], cells["value"] = self._INT64, column
         packed: list[bytes] = cells.view("V9").tolist()
         return packed
 
-    def text_around(self, prefix: str, more: int) -> tuple[bytes, bytes]:
-        return self.dump(prefix + "0" * more)[:-more], b""
 
-    def open_map(self, size: int) -> bytes:
-        header: bytes = self._packer.pack_map_header(size)
-        return header
+ENCODINGS = {encoding.name: encoding for encoding in (Json(), MessagePack())}
 
 
-ENCODINGS = {"json": Json, "msgpack": MessagePack}
+class _Template(NamedTuple):
+    # The bytes before each column's cell, empty where the form has no slot for it, and then the bytes after the last.
+    runs: tuple[bytes, ...]
+    size: int
+
+
+class _TooLarge(Exception):
+    pass
 
 
 class Encoder:
     """For the events of one capture."""
 
     def __init__(self, encoding: str, capture_id: str, node: str, capture: str, labels: dict[str, str]) -> None:
-        self._encoding: Encoding = ENCODINGS[encoding]()
+        self._encoding = ENCODINGS[encoding]
         self._capture_id = capture_id
         self._origin = {"node": node, "capture": capture} | ({"labels": labels} if labels else {})
 
@@ -107,96 +145,115 @@ class Encoder:
 
     def table(self, table: Table, rev: int) -> Iterator[list[bytes]]:
         """The events in order, a few megabytes at a time."""
-        head, head_size = self._head(table.type, rev)
-        template = partial(self._template, head, head_size, tuple(table.columns))
-        for start in range(0, len(table), _SLAB_ROWS):
-            slab = table[start : start + _SLAB_ROWS]
-            templates, longest = _cells(slab.forms, template)
-            columns = [_key_digits(slab.keys)]
-            for column in slab.columns.values():
-                if isinstance(column, Choice):
-                    cells, longest_cell = _cells(column, self._piece)
-                    longest += longest_cell
-                else:
-                    cells = self._numbers(column)
-                columns.append(cells)
-            events = map(bytes.__mod__, templates, zip(*columns, strict=True))
-            step = max(1, _SLAB_BYTES // longest)
-            for _ in range(0, len(slab), step):
-                yield list(islice(events, step))
+        try:
+            cells, size = self._cells(table, rev)
+        except _TooLarge:
+            yield from self.table(table[: len(table) // 2], rev)
+            yield from self.table(table[len(table) // 2 :], rev)
+            return
+        columns: list[Any] = []
+        for is_shared, run in groupby(cells, lambda column: isinstance(column, bytes)):
+            columns += [repeat(b"".join(run))] if is_shared else run  # type: ignore[arg-type]
+        events = map(b"".join, zip(*columns, strict=False))
+        while parcel := list(islice(events, max(1, _PARCEL_BYTES // size))):
+            yield parcel
 
     def retractions(self, event_type: str, keys: NDArray[np.void], times: Ints, rev: int) -> Iterator[list[bytes]]:
-        form = Form({"time_ns": Slot("time_ns"), "retracted": True})
-        return self.table(
-            Table(event_type, keys, Choice([form], np.zeros(len(keys), np.int64)), {"time_ns": times}), rev
-        )
+        forms = Choice([Form({"time_ns": Slot("time_ns"), "retracted": True})], np.zeros(len(keys), np.int64))
+        return self.table(Table(event_type, keys, forms, {"time_ns": times}), rev)
 
-    def _numbers(self, column: Ints) -> list[bytes]:
-        if (column == column[0]).all():
-            return self._encoding.numbers(column[:1]) * len(column)
-        return self._encoding.numbers(column)
+    def _cells(self, table: Table, rev: int) -> tuple[list[Cells], int]:
+        """What each event is joined from, and about the size of the largest."""
+        encoding, forms = self._encoding, table.forms.compact()
+        templates = _within_limit(map(partial(self._template, tuple(table.columns)), forms.values), lambda t: t.size)
+        before_id, after_id, common_count = self._head(table.type, rev)
+        cells: list[Cells] = [
+            _spread([encoding.open_map(common_count + len(form.fields)) for form in forms.values], forms.index),
+            before_id,
+            np.frombuffer(hexlify(table.keys.tobytes()), f"V{_KEY_DIGITS}").tolist(),
+            after_id,
+        ]
+        size = max(template.size for template in templates)
+        *leads, tails = zip(*(template.runs for template in templates), strict=True)
+        for lead, column in zip(leads, table.columns.values(), strict=True):
+            if not any(lead):
+                continue
+            has_slot = np.array(list(map(bool, lead)))[forms.index]
+            if isinstance(column, Choice):
+                pieces = column.compact()
+                encoded = _within_limit(map(self._piece, pieces.values), len)
+                size += max(map(len, encoded))
+                own = _spread([*encoded, b""], np.where(has_slot, pieces.index, len(encoded)))
+            else:
+                own = self._numbers(column, has_slot)
+            cells += [_spread(list(lead), forms.index), own]
+        return [*cells, _spread(list(tails), forms.index)], size
+
+    def _numbers(self, column: Ints, has_slot: NDArray[np.bool_]) -> Cells:
+        if has_slot.all():
+            return self._encoding.numbers(column)
+        cells, own = np.fromiter(repeat(b""), object, len(column)), self._encoding.numbers(column[has_slot])
+        cells[has_slot] = np.fromiter(repeat(own) if isinstance(own, bytes) else own, object, has_slot.sum())
+        filled: list[bytes] = cells.tolist()
+        return filled
 
     def _piece(self, piece: Piece) -> bytes:
-        if piece.encoded is not None and piece.encoding == self._encoding.name:
-            return piece.encoded
-        encoded = self._encoding.dump(piece.value)
-        piece.encoded, piece.encoding = encoded, self._encoding.name
-        return encoded
+        if piece.encoded is None or piece.encoding != self._encoding.name:
+            piece.encoded, piece.encoding = self._encoding.dump(piece.value), self._encoding.name
+        return piece.encoded
 
-    def _head(self, event_type: str, rev: int) -> tuple[bytes, int]:
-        """The template of the common fields, and how many they are."""
+    def _head(self, event_type: str, rev: int) -> tuple[bytes, bytes, int]:
+        """The common fields, before and after the digits of the key, and how many they are."""
         encoding = self._encoding
-        before, after = encoding.text_around(f"{self._capture_id}-{_ID_LETTERS[event_type]}", _KEY_DIGITS)
-        fields = {"v": VERSION, "type": event_type, "id": None, "rev": rev} | self._origin
-        values = {name: _literal(encoding.dump(value)) for name, value in fields.items()}
-        values["id"] = _literal(before) + b"%b" + after
-        entries = (
-            _literal(encoding.dump(name)) + encoding.colon + value + encoding.comma for name, value in values.items()
+        opening, closing = encoding.text_around(f"{self._capture_id}-{_ID_LETTERS[event_type]}", _KEY_DIGITS)
+        first, rest = {"v": VERSION, "type": event_type}, {"rev": rev} | self._origin
+        before, after = (
+            b"".join(self._name(name) + encoding.dump(value) + encoding.comma for name, value in fields.items())
+            for fields in (first, rest)
         )
-        return b"".join(entries), len(fields)
+        return before + self._name("id") + opening, closing + encoding.comma + after, len(first) + 1 + len(rest)
 
-    def _template(self, head: bytes, head_size: int, columns: tuple[str, ...], form: Form) -> bytes:
+    def _template(self, columns: tuple[str, ...], form: Form) -> _Template:
+        template: _Template | None = form.derived.get(self._encoding.name)
+        if template is None:
+            runs = [b""]
+            self._write(form.fields, columns, runs)
+            runs[-1:] = [b""] * (len(columns) + 1 - len(runs)) + [runs[-1] + self._encoding.close_map]
+            template = _Template(tuple(runs), sum(map(len, runs)) + 400)
+            if template.size <= _MAX_KEPT_BYTES:
+                form.derived[self._encoding.name] = template
+        return template
+
+    def _write(self, fields: Fields, columns: tuple[str, ...], runs: list[bytes]) -> None:
         encoding = self._encoding
-        body = form.encoded.get(encoding.name)
-        if body is None:
-            unused = list(columns)
-            body = self._entries(form.fields, unused) + encoding.close_map + b"%.0b" * len(unused)
-            if len(body) <= _MAX_KEPT_BYTES:
-                form.encoded[encoding.name] = body
-        return _literal(encoding.open_map(head_size + len(form.fields))) + head + body
-
-    def _entries(self, fields: Fields, unused: list[str]) -> bytes:
-        """Takes the columns that it passes out of `unused`."""
-        encoding, entries = self._encoding, []
-        for name, value in fields.items():
+        for position, (name, value) in enumerate(fields.items()):
+            runs[-1] += (encoding.comma if position else b"") + self._name(name)
             if isinstance(value, Slot):
-                skipped = unused.index(value.column)
-                del unused[: skipped + 1]
-                encoded = b"%.0b" * skipped + b"%b"
+                skipped = columns.index(value.column, len(runs) - 1) + 1 - len(runs)
+                runs[-1:] = [*[b""] * skipped, runs[-1], b""]
             elif isinstance(value, dict):
-                encoded = _literal(encoding.open_map(len(value))) + self._entries(value, unused) + encoding.close_map
+                runs[-1] += encoding.open_map(len(value))
+                self._write(value, columns, runs)
+                runs[-1] += encoding.close_map
             else:
-                encoded = _literal(encoding.dump(value))
-            entries.append(_literal(encoding.dump(name)) + encoding.colon + encoded)
-        return encoding.comma.join(entries)
+                runs[-1] += encoding.dump(value)
+
+    def _name(self, name: str) -> bytes:
+        return self._encoding.dump(name) + self._encoding.colon
 
 
-def _literal(encoded: bytes) -> bytes:
-    return encoded.replace(b"%", b"%%")
+def _within_limit(values: Iterator[T], size: Callable[[T], int]) -> list[T]:
+    kept, total = [], 0
+    for value in values:
+        if total > _MAX_TEMPLATE_BYTES:
+            raise _TooLarge
+        kept.append(value)
+        total += size(value)
+    return kept
 
 
-def _cells(column: Choice[Any], encode: Callable[[Any], bytes]) -> tuple[list[bytes], int]:
-    """Each row's bytes, and the length of the longest."""
-    longest = 0
-
-    def measured(value: Any) -> bytes:
-        nonlocal longest
-        encoded = encode(value)
-        longest = max(longest, len(encoded))
-        return encoded
-
-    return column.spread(measured), longest
-
-
-def _key_digits(keys: NDArray[np.void]) -> list[bytes]:
-    return hexlify(keys.tobytes(), b" ", KEY.itemsize).split()
+def _spread(values: list[bytes], index: Ints) -> Cells:
+    if values.count(values[0]) == len(values):
+        return values[0]
+    cells: list[bytes] = np.fromiter(values, object, len(values))[index].tolist()
+    return cells

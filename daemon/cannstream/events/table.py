@@ -4,8 +4,9 @@ A job repeats the same operators, so most of an event is the same as in thousand
 built and encoded once. What differs from one event to the next is a `Slot` in the form, filled from a column.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -35,7 +36,8 @@ class Form:
     """An event's fields, less the common ones. Slots appear in the order of their table's columns."""
 
     fields: Fields
-    encoded: dict[str, bytes] = field(default_factory=dict, compare=False)
+    # What encoders and metrics have made of it, by their name.
+    derived: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
 @dataclass(slots=True)
@@ -57,13 +59,12 @@ class Choice(Generic[T]):
     def __getitem__(self, rows: Any) -> "Choice[T]":
         return Choice(self.values, self.index[rows])
 
-    def spread(self, convert: Callable[[T], Any]) -> list[Any]:
-        """Each row's converted value, converting each distinct value once."""
-        converted = np.empty(len(self.values), object)
-        used = np.flatnonzero(np.bincount(self.index, minlength=len(self.values)))
-        converted[used] = np.fromiter((convert(self.values[at]) for at in used.tolist()), object, len(used))
-        rows: list[Any] = converted[self.index].tolist()
-        return rows
+    def compact(self) -> "Choice[T]":
+        """The same column, with no unused values."""
+        in_use = np.bincount(self.index, minlength=len(self.values)) > 0
+        if in_use.all():
+            return self
+        return Choice(list(compress(self.values, in_use.tolist())), (np.cumsum(in_use) - 1)[self.index])
 
     def totals(self, weights: Ints | None = None) -> Iterator[tuple[T, float]]:
         """Each value in use, with its number of rows or the sum of its rows' weights."""
