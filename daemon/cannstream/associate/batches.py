@@ -107,10 +107,10 @@ class Batches:
         """No task before this stamp had another batch in `earlier`."""
         first = LAST_STAMP
         for stream, flips in self.flips.items():
-            if flips is not (former := earlier.flips.get(stream, [])):
-                by_place = {flip.place: flip for flip in former}
-                for flip in set(flips) - set(former):
-                    first = min(first, flip.after_stamp, by_place.get(flip.place, flip).after_stamp)
+            if flips is not (former := earlier.flips.get(stream, [])) and (changed := set(flips) - set(former)):
+                # A later flip may reach back past a new one, and its number has grown.
+                since = min(changed).stamp
+                first = min(first, *(flip.after_stamp for flip in (*flips, *former) if flip.stamp >= since))
         return first
 
     def folding(self, stamp: int, spared: set[int]) -> "Batches":
