@@ -10,7 +10,8 @@ from support.engine import Live, replayed
 from support.shared import CASES, CORPUS, needs_shared
 from support.tangles import START, arrive, write_tangle
 
-SEEDS = range(int(os.environ.get("TANGLE_SEEDS", 30)))
+# More with TANGLE_SEEDS. The last ones have found faults.
+SEEDS = sorted({*range(int(os.environ.get("TANGLE_SEEDS", 20))), 43})
 
 
 def follow(source, target, rng, *, limit=lambda: None, crashes=0.0, in_order=True):

@@ -114,6 +114,13 @@ def test_context_ranges_are_joined(events):
     assert tasks[0]["hccl"] == {"master": False}
 
 
+def test_transfers_with_no_context_record_have_no_context(events):
+    infos = [r.hccl_info(T + 4, name, "group", context=context) for context, name in ((3, "a"), (0, "b"), (3, "c"))]
+    spans = [r.span(r.LAUNCH, T + 1, T + 9, "op"), r.span(r.MASTER, T + 2, T + 5, "Memcpy")]
+    tasks = events(*spans, *infos, r.task_track(T + 3, TaskType.MEMCPY_ASYNC, 0))
+    assert [(task.get("context_id"), task["hccl"]["name"]) for task in tasks] == [(None, "b"), (None, "c")]
+
+
 def test_copies_share_their_bytes_in_task_order(events):
     tracks = [r.task_track(T + 1, TaskType.MEMCPY_ASYNC, task) for task in (2, 0, 3, 1)]
     tasks = events(*tracks, r.memcpy_info(T + 1, 25, 1, most=10))

@@ -12,7 +12,7 @@ from cannstream.capture.losses import Rewritten
 from cannstream.events.table import EVENT_TYPES
 from cannstream.metrics.progress import Totals
 from cannstream.pipeline import checkpoint
-from cannstream.pipeline.checkpoint import Checkpoint, Reading
+from cannstream.pipeline.checkpoint import Checkpoint
 from cannstream.pipeline.engine import Engine
 from cannstream.pipeline.options import EventOptions
 from cannstream.pipeline.outlet import Delivery
@@ -75,7 +75,7 @@ class Live(Collected):
         self._host = self._folders.enter_context(Location(path, ()).open_host())
         self._data = self._folders.enter_context(self._host.enter("data"))
         self._info = read_info(self._host)
-        self.saved = saved or checkpoint.dump(Checkpoint(path.name, Reading(self._clock())))
+        self.saved = saved or checkpoint.dump(Checkpoint.first(path.name, self._info, self._clock()))
         self.crash()
 
     def __enter__(self):

@@ -116,15 +116,19 @@ def tasks_of(track: Track, traits: Traits, namer: Namer, graph_tensors: Fields) 
         return [forms.task(context, _bare_kernel(track, task_type, traits, namer, graph_tensors))]
 
     compute, compute_contexts = _kernel(track, node, task_type, traits, namer) if is_kernel else (None, [])
-    hccl_contexts = (communication.contexts or communication.described or [NO_CONTEXT]) if communication else []
-    computing, transferring = set(compute_contexts), set(hccl_contexts)
-    contexts = compute_contexts + [context for context in hccl_contexts if context not in computing]
-    tasks = [forms.task(c, compute if c in computing else None, hccl=c in transferring) for c in contexts]
-    # A group of contexts has a placeholder for the whole, unless a transfer with no context already stands for it.
-    has_group = (is_kernel and node.contexts is not None) or (communication and communication.contexts)
-    if has_group and NO_CONTEXT not in transferring:
-        tasks.append(forms.task(NO_CONTEXT))
-    return tasks
+    if communication and communication.contexts:
+        computing, transferring = set(compute_contexts), set(communication.contexts)
+        contexts = compute_contexts + [context for context in communication.contexts if context not in computing]
+        tasks = [forms.task(c, compute if c in computing else None, hccl=c in transferring) for c in contexts]
+        return [*tasks, forms.task(NO_CONTEXT)]
+    if communication:
+        # With no context record, contexts only tell the transfers apart. The first stands for the whole record.
+        first, *others = communication.described or [NO_CONTEXT]
+        tasks = [forms.task(context, compute) for context in compute_contexts if context != NO_CONTEXT]
+        tasks.append(forms.transfer(first, compute if NO_CONTEXT in compute_contexts else None))
+        return [*tasks, *map(forms.transfer, others)]
+    placeholder = [] if node.contexts is None else [forms.task(NO_CONTEXT)]
+    return [forms.task(context, compute) for context in compute_contexts] + placeholder
 
 
 def _is_kernel(task_type: str, node: Node, communication: Communication | None, namer: Namer) -> bool:
@@ -210,6 +214,10 @@ class _Forms:
         if variety not in self._made:
             self._made[variety] = Form(self._fields(context, compute, hccl))
         return Task(context, self._made[variety])
+
+    def transfer(self, context: int, compute: Fields | None = None) -> Task:
+        """An hccl task that this context's record describes, and that has no context of its own."""
+        return Task(context, self.task(NO_CONTEXT, compute, hccl=True).form)
 
     def _fields(self, context: int, compute: Fields | None, hccl: bool) -> Fields:
         track = self._track

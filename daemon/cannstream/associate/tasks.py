@@ -135,7 +135,7 @@ class TaskBuilder:
         as_kernel = most[scene.paths.node.outermost(tasks.keys)] * self._of_type(rules.may_be_kernel)
         ranges = scene.hccl_contexts
         in_ranges = ranges.summed(np.diff(ranges.records["ids"][:, :2].astype(np.int64))[:, 0] + 1)
-        as_hccl = np.minimum(np.maximum(in_ranges, self._transfers.context_counts()), MAX_CONTEXTS)[tasks.hccl]
+        as_hccl = np.minimum(np.maximum(in_ranges, self._transfers.further_contexts()), MAX_CONTEXTS)[tasks.hccl]
         extra = np.maximum(1 + as_kernel + as_hccl - self._counts, 0)
         extra[np.cumsum(extra) > MAX_TASKS] = 0
         record, numbers = spread_ranges(self._counts, extra)

@@ -35,10 +35,12 @@ class Transfers:
         named = Attached(details.records, details.holders[self._rows], len(details.latest) - 1)
         return named.summed(digest.combine(details.records["context"][self._rows]))
 
-    def context_counts(self) -> Ints:
+    def further_contexts(self) -> Ints:
         details = self._details
         named = Attached(details.records, details.holders[self._rows], len(details.latest) - 1)
-        return named.summed((details.records["context"][self._rows] != NO_ID).astype(np.int64))
+        # One of them is the record's first task.
+        counts: Ints = np.maximum(named.summed(np.ones(len(self._rows), np.int64)) - 1, 0)
+        return counts
 
     def contexts(self, span: int) -> list[int]:
         start, end = np.searchsorted(self._keys, [span << 32, span + 1 << 32])

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -121,10 +122,12 @@ def _at_rest(seen: _Seen) -> bool:
 
 
 def _is_host(capture: Folder) -> bool:
-    with capture.enter("host") as host:
+    """A `host` folder that cannot be read is searched like any other, and reported as such."""
+    with suppress(OSError), capture.enter("host") as host:
         if host.version("info.json") or host.version("host_start.log"):
             return True
         if "data" not in host.subfolders():
             return False
         with host.enter("data") as data:
             return any(".slice_" in name for name, _ in data.entries())
+    return False

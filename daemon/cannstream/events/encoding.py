@@ -152,8 +152,9 @@ class Encoder:
             yield from self.table(table[len(table) // 2 :], rev)
             return
         columns: list[Any] = []
-        for is_shared, run in groupby(cells, lambda column: isinstance(column, bytes)):
-            columns += [repeat(b"".join(run))] if is_shared else run  # type: ignore[arg-type]
+        for is_shared, grouped in groupby(cells, lambda column: isinstance(column, bytes)):
+            run: list[Any] = list(grouped)
+            columns += [repeat(b"".join(run))] if is_shared else run
         events = map(b"".join, zip(*columns, strict=False))
         while parcel := list(islice(events, max(1, _PARCEL_BYTES // size))):
             yield parcel

@@ -36,7 +36,9 @@ BACKLOG = _metric("backlog_bytes", "capture", "Bytes on disk whose events are no
 
 CAPTURES = _metric("captures", "state", "Captures now in each state.")
 RECORDS = _metric("records_read_total", "tag", "Profiler records read.")
-ORPHANS = _metric("orphan_records_total", "tag", "Detail records that no span holds.")
+ORPHANS = _metric(
+    "orphan_records_total", "tag", "Detail records that no span holds, two seconds after their time was sent."
+)
 READ_BYTES = _metric("read_bytes_total", "", "Bytes read from profiler files.")
 UNKNOWN_FILES = _metric("unknown_files_total", "", "Profiler files passed over because their tag is not known.")
 EVENTS = _metric("events_total", "type", "Events sent for the first time.")

@@ -7,7 +7,7 @@ migration.
 
 import zlib
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import msgspec
@@ -19,7 +19,7 @@ from cannstream.capture.dictionaries import Bookmark
 from cannstream.capture.edges import OpenEdges
 from cannstream.capture.follow import Cursor
 from cannstream.capture.index import Block
-from cannstream.capture.info import Clock
+from cannstream.capture.info import CaptureInfo, Clock
 
 FORMAT_VERSION = 1
 _MAGIC = b"CNSK"
@@ -66,12 +66,28 @@ class Publishing:
 class Checkpoint:
     # The folder's name when it was first seen. Ids are made of it, so it is kept if the folder is renamed.
     name: str
+    capture_id: str
+    # A digest of what the control files said.
+    controls: str
     reading: Reading
     publishing: Publishing = field(default_factory=Publishing)
     # The `capture` events that stand, by the end of their id, each with a checksum of what it said.
     announced: dict[str, int] = field(default_factory=dict)
     # Where all was sent and the capture had ended: its `slices.signature`, and whether it ended cleanly.
     finished: tuple[int, bool] | None = None
+
+    @staticmethod
+    def first(name: str, info: CaptureInfo, clock: Clock) -> "Checkpoint":
+        return Checkpoint(name, info.fingerprint(name), controls_digest(info), Reading(clock))
+
+    def rewound(self, info: CaptureInfo) -> "Checkpoint":
+        """From this one the capture is read again, and what was sent is sent as revisions."""
+        publishing = Publishing(counted_until=max(self.publishing.published, self.publishing.counted_until))
+        return replace(self.first(self.name, info, self.reading.clock), publishing=publishing, announced=self.announced)
+
+
+def controls_digest(info: CaptureInfo) -> str:
+    return info.fingerprint(info.platform, info.driver, info.level, info.anchor_stamp, info.tick_ns)
 
 
 def dump(checkpoint: Checkpoint) -> bytes:

@@ -23,8 +23,9 @@ log = logging.getLogger(__name__)
 _CHORE_SECONDS = 0.02
 _TIDY_SECONDS = 0.5
 _SEARCH_SECONDS = 0.2
-# A large tree is searched less often, so that searching takes this share of a core at most.
+# A large tree is searched less often, so that searching takes little of a core, but not so seldom that slices age out.
 _SEARCH_SHARE = 0.003
+_LONGEST_SEARCH_PAUSE = 3.0
 
 
 class Daemon:
@@ -74,8 +75,7 @@ class Daemon:
         now = self.pulse.last_turn = time.monotonic()
         if now >= self._next_search:
             self._search()
-        if not self._sink.full:
-            self._watchlist.look(_CHORE_SECONDS)
+        self._watchlist.look(_CHORE_SECONDS)
         tidying = now >= self._next_tidy
         entries = [(entry.session, entry) for entry in self._watchlist.open.values() if entry.session]
         # Longest unserved first, so that a sink that is often full still takes from every capture.
@@ -90,7 +90,7 @@ class Daemon:
             await asyncio.sleep(0)
         if tidying:
             self._next_tidy = now + _TIDY_SECONDS
-            self._watchlist.tidy(roots_are_there=all(location.parts for location in self._unreadable))
+            self._watchlist.tidy(all_seen=not self.pulse.problems)
             if self._was_open and not self._watchlist.open:
                 allocation.release()
             self._was_open = bool(self._watchlist.open)
@@ -122,7 +122,8 @@ class Daemon:
         cost = self._search_cost + time.thread_time() - began_cpu
         had_news = any(finder.news for finder in self._finders)
         self._searching, self._search_cost = None, 0.0
-        self._next_search = time.monotonic() + max(_SEARCH_SECONDS, cost * 10 if had_news else cost / _SEARCH_SHARE)
+        pause = 0 if had_news else min(cost / _SEARCH_SHARE, _LONGEST_SEARCH_PAUSE)
+        self._next_search = time.monotonic() + max(pause, _SEARCH_SECONDS, min(cost * 10, _LONGEST_SEARCH_PAUSE))
         for finder in self._finders:
             for location in sorted(finder.news, key=lambda location: (location in finder.captures, location.parts)):
                 (self._watchlist.found if location in finder.captures else self._watchlist.gone)(location)
@@ -134,6 +135,7 @@ class Daemon:
         for location, why in unreadable.items() - self._unreadable.items():
             self.totals.capture_errors += 1
             log.error("cannot read %s: %s; the other folders go on", location.path, why)
+        self.totals.captures["unreadable"] += len(unreadable) - len(self._unreadable)
         self._unreadable = unreadable
         roots = {f"watch {at.root}": f"cannot watch {at.root}: {why}" for at, why in unreadable.items() if not at.parts}
         self.pulse.problems = {topic: why for topic, why in self.pulse.problems.items() if topic == "state"} | roots
@@ -160,5 +162,5 @@ class Daemon:
             await asyncio.wait_for(self._saver.save_acknowledged(), 2)
         if not delivered:
             why = self._sink.stats.problem or "it is too slow"
-            log.warning("stopping with events that the sink has not taken (%s); the next start sends them", why)
+            log.warning("stopping with events that the sink has not taken (%s); they are not in the checkpoints", why)
         return delivered

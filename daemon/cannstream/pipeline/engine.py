@@ -6,6 +6,7 @@ checkpoint. `read` may be run while `catch_up` or `advance` is paused.
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
 
 from cannstream.capture.folder import Folder
 from cannstream.capture.index import Block
@@ -13,7 +14,7 @@ from cannstream.capture.info import CaptureInfo, Clock
 from cannstream.capture.losses import Loss
 from cannstream.events.table import Table
 from cannstream.pipeline.announcer import Announcer
-from cannstream.pipeline.checkpoint import Checkpoint, Publishing, Reading
+from cannstream.pipeline.checkpoint import Checkpoint
 from cannstream.pipeline.intake import Intake
 from cannstream.pipeline.outlet import Delivery, Outlet
 from cannstream.pipeline.publisher import Publisher
@@ -28,7 +29,7 @@ class Engine:
         saved: Checkpoint,
         observe: Callable[[Table], None] | None = None,
     ) -> None:
-        capture_id = info.fingerprint(saved.name)
+        capture_id = saved.capture_id
         self._info, self._saved = info, saved
         self._outlet = Outlet(delivery, capture_id, saved.name, observe)
         self._intake = Intake(data, info, delivery.totals)
@@ -91,6 +92,9 @@ class Engine:
         """As `Publisher.advance`. `limit` is at most the newest stamp that `catch_up` took in."""
         return self._running.advance(limit, wait_for_names=wait_for_names)
 
+    def count_orphans(self, limit: int) -> Iterator[None]:
+        return self._running.count_orphans(limit)
+
     def end(self, end_ns: int | None) -> None:
         """`end_ns` is from the end marker, if there is one."""
         self.report_losses()
@@ -103,15 +107,15 @@ class Engine:
             return self._saved
         self.report_losses()
         reading = self._intake.reading(self._publisher.moment, self.published)
-        return Checkpoint(self._saved.name, reading, self._publisher.state(), self.announcer.announced, finished)
+        said = self.announcer.announced
+        return replace(
+            self._saved, reading=reading, publishing=self._publisher.state(), announced=said, finished=finished
+        )
 
     def from_the_start(self) -> Checkpoint:
-        """A checkpoint from which the capture is read again, and its events sent as revisions."""
-        counted = max(self.published, (self._publisher or self._saved.publishing).counted_until)
         self.announcer.withdraw_losses(self.clock)
-        return Checkpoint(
-            self._saved.name, Reading(self.clock), Publishing(counted_until=counted), self.announcer.announced
-        )
+        publishing = self._publisher.state() if self._publisher else self._saved.publishing
+        return replace(self._saved, publishing=publishing, announced=self.announcer.announced).rewound(self._info)
 
     def report_losses(self) -> None:
         self._judge_deletions()

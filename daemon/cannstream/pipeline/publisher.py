@@ -35,6 +35,8 @@ class Publisher:
         # Up to this stamp, a process that crashed may have sent events under a moment that we know nothing of. So
         # there, all that a late record touches is sent again, and every id that it may have had is retracted.
         self.unsure_until = 0
+        # Ranges whose details had no span when they were sent.
+        self.suspected_orphans: list[late.Range] = []
         self._outlet, self._losses = outlet, losses
         self._ledger, self._wants = saved.ledger(), saved.wants
         self._former: tuple[Moment, Ledger] | None = None
@@ -79,7 +81,8 @@ class Publisher:
         for table in outcome.tables.values():
             yield from self._outlet.add(table) if is_new else self._outlet.revise(table)
         yield from self._retract_surplus(outcome)
-        self._outlet.totals.orphans.update(orphans if is_new else {})
+        if is_new and any(orphans.values()):
+            self.suspected_orphans = late.merged([*self.suspected_orphans, (after + 1, until)])
         counts = sequence.number(groups, counts)[1] if groups else counts
         if len(counts) >= sequence.MAX_GROUPS:
             self._losses.append(Loss("limit", "groups", f"`seq` is kept for {sequence.MAX_GROUPS:,} groups at most."))
@@ -87,6 +90,18 @@ class Publisher:
         self._ledger.thin()
         self.published = until
         return True
+
+    def count_orphans(self, limit: int) -> Iterator[None]:
+        """Count the details up to `limit` that still have no span."""
+        moment = self.moment
+        while self.suspected_orphans and self.suspected_orphans[0][0] <= limit:
+            first, last = self.suspected_orphans[0]
+            until, orphans = windows.first_window(
+                moment, first - 1, min(last, limit), lambda *ends: Evaluation(moment.view, *ends).scene.orphans()
+            )
+            self._outlet.totals.orphans.update(orphans)
+            self.suspected_orphans[:1] = [(until + 1, last)] if until < last else []
+            yield
 
     def _late_ranges(self, former: Moment, moment: Moment) -> Generator[None, None, list[late.Range]]:
         old, new = former.view, moment.view

@@ -11,7 +11,7 @@ from cannstream.capture.info import CaptureError, read_clock, read_end_ns, read_
 from cannstream.capture.losses import Rewritten
 from cannstream.metrics.progress import Totals
 from cannstream.pipeline import allocation
-from cannstream.pipeline.checkpoint import Checkpoint, Reading
+from cannstream.pipeline.checkpoint import Checkpoint
 from cannstream.pipeline.engine import Engine
 from cannstream.pipeline.options import EventOptions, PipelineError
 from cannstream.pipeline.outlet import Delivery
@@ -63,7 +63,7 @@ def replay_capture(location: Location, delivery: Delivery) -> Iterator[float]:
             return
         clock = read_clock(host, info)
         with host.enter("data") as data:
-            engine = Engine(data, info, delivery, Checkpoint(location.name, Reading(clock)))
+            engine = Engine(data, info, delivery, Checkpoint.first(location.name, info, clock))
             for steps in (engine.start(), engine.read(0, finished=True), engine.catch_up(clock)):
                 yield from (0.0 for _ in steps)
             size = engine.backlog_bytes()
@@ -71,6 +71,7 @@ def replay_capture(location: Location, delivery: Delivery) -> Iterator[float]:
                 done = 1 - engine.backlog_bytes() / size
                 yield from (done for _ in engine.advance(engine.files.newest_stamp))
                 yield done
+            yield from (1.0 for _ in engine.count_orphans(engine.published))
             engine.end(read_end_ns(host))
 
 

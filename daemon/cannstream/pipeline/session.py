@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from cannstream.capture.folder import Folder, Version
 from cannstream.capture.info import CaptureInfo, read_clock, read_end_ns
@@ -18,6 +19,8 @@ from cannstream.pipeline.pace import PATIENCE_SECONDS, Pace
 
 # How long events wait for `start_info` before they go out with estimated times.
 CLOCK_WAIT_SECONDS = 5.0
+# How long a detail has to find its span before it counts as an orphan.
+ORPHAN_SECONDS = 2.0
 _TURN_SECONDS = 0.02
 _BUSY_POLL_SECONDS = 0.05
 _IDLE_POLL_SECONDS = 0.5
@@ -92,7 +95,7 @@ class Session:
     def keep_reading(self) -> None:
         """While the sink is full, only the index grows. It tells the lag, and what the profiler has deleted."""
         deadline = time.monotonic() + _TURN_SECONDS
-        while self.engine.started and self._read_a_little() and time.monotonic() < deadline:
+        while self._read_a_little() and time.monotonic() < deadline:
             pass
 
     def update_backlog(self) -> None:
@@ -101,21 +104,20 @@ class Session:
     def _live(self) -> Iterator[float | None]:
         """Yields None to go on at once, or the seconds to pause."""
         engine = self.engine
-        yield from engine.start()
         yield from self._read()
         engine.distrust_what_was_sent()
-        # A capture that was left long ago need not wait out its silence again.
-        written_ago = time.time() - signature(self._host)[1] / 1e9
-        self._last_arrival = time.monotonic() - max(written_ago, 0)
-        held_until = 0
+        if not self.deleted:
+            # A capture that was left long ago need not wait out its silence again.
+            self._last_arrival = time.monotonic() - max(time.time() - signature(self._host)[1] / 1e9, 0)
+        held_until, judged_at, judged_next = 0, 0.0, 0
         while True:
             now = time.monotonic()
             awaits_clock = self._clock.estimated and now < self._opened + CLOCK_WAIT_SECONDS
-            if now >= self._next_look or self.draining or awaits_clock:
+            if self.deleted:
+                yield from self._finish(None)
+                return
+            if now >= self._next_look or self.draining or awaits_clock or self._is_over():
                 self._next_look = now + 1
-                if self.deleted:
-                    yield from self._finish(None)
-                    return
                 if not self._look_at_controls():
                     return
             over = self._is_over()
@@ -141,6 +143,9 @@ class Session:
                 progressed = yield from engine.advance(settled, wait_for_names=True)
                 held_until = 0 if progressed else settled
             self._pace.published(engine.published)
+            if now >= judged_at + ORPHAN_SECONDS:
+                yield from engine.count_orphans(judged_next)
+                judged_at, judged_next = now, engine.published
             self.idle = engine.published >= newest and not had_news
             yield None if progressed and engine.published < settled else self._pause()
             yield from self._read()
@@ -160,7 +165,9 @@ class Session:
     def _read_a_little(self) -> bool:
         """Returns False at the end of a pass over the files."""
         now = time.monotonic()
-        self._reading = self._reading or self.engine.read(now, finished=self._finished)
+        if self._reading is None:
+            starting = () if self.engine.started else self.engine.start()
+            self._reading = chain(starting, self.engine.read(now, finished=self._finished))
         for _ in self._reading:
             self._last_arrival = now
             return True
@@ -170,7 +177,8 @@ class Session:
 
     def _look_at_controls(self) -> bool:
         """Returns False if they were replaced, so that this may be another capture."""
-        if _control_versions(self._host) != self._controls:
+        # If they are gone, so will the data be in a moment.
+        if (versions := _control_versions(self._host)) != self._controls and all(versions[:2]):
             return False
         if self._clock.estimated:
             self._clock = read_clock(self._host, self._info)
@@ -194,6 +202,7 @@ class Session:
             yield from engine.advance(newest)
             self._pace.published(engine.published)
             yield
+        yield from engine.count_orphans(newest)
         if over:
             engine.end(self._end_ns)
         if as_of is not None:

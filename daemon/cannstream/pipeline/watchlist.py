@@ -10,18 +10,19 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from itertools import count
 
 from cannstream.capture.discovery import Location
 from cannstream.capture.folder import Folder
 from cannstream.capture.info import CaptureError, read_clock, read_info
-from cannstream.capture.losses import Rewritten
+from cannstream.capture.losses import Loss, Rewritten
 from cannstream.capture.slices import signature
 from cannstream.metrics.registry import Metrics
-from cannstream.pipeline.checkpoint import Checkpoint, Reading
+from cannstream.pipeline.announcer import Announcer
+from cannstream.pipeline.checkpoint import Checkpoint, controls_digest
 from cannstream.pipeline.options import DaemonOptions
-from cannstream.pipeline.outlet import Delivery
+from cannstream.pipeline.outlet import Delivery, Outlet
 from cannstream.pipeline.problems import describe
 from cannstream.pipeline.saver import Saver
 from cannstream.pipeline.session import Rest, Session
@@ -33,9 +34,9 @@ MAX_OPEN = 256
 CHECKPOINT_SECONDS = 1.0
 # Control files are written one by one, so their absence is no fault at first.
 _SET_UP_SECONDS = 10.0
-# A capture that is gone may only have been renamed, or its file system not be mounted yet.
+# A capture that is gone may only have been renamed.
 _KEEP_AFTER_GOING_SECONDS = 10.0
-_KEEP_UNCLAIMED_SECONDS = 600.0
+_FORGET_AT_ONCE = 500
 # The longest between two looks.
 _LOOK_SECONDS = {"waiting": 2.0, "unreadable": 30.0, "finished": 300.0}
 _SILENT_LOOK_SECONDS = 5.0
@@ -70,7 +71,7 @@ class Watchlist:
         self._looks: list[tuple[float, int, Entry]] = []
         self._serial = count()
         self._claims: Counter[str] = Counter()
-        self._unclaimed = dict.fromkeys(saved_keys, time.monotonic() + _KEEP_UNCLAIMED_SECONDS)
+        self._unclaimed = dict.fromkeys(saved_keys, time.monotonic() + _KEEP_AFTER_GOING_SECONDS)
         self._expiring: dict[str, float] = {}
 
     @property
@@ -130,15 +131,17 @@ class Watchlist:
                 self._complain(entry, error, with_trace=not is_expected)
             self._close(entry, "waiting" if vanished else "unreadable", save=is_expected, pause=0.5 if vanished else 5)
 
-    def tidy(self, *, roots_are_there: bool) -> None:
+    def tidy(self, *, all_seen: bool) -> None:
+        """`all_seen` says that a capture that has not been found is not there."""
         now = time.monotonic()
         for capture_id in [capture_id for capture_id, due in self._expiring.items() if due <= now]:
             del self._expiring[capture_id]
             if not any(entry.capture_id == capture_id for entry in self.open.values()):
                 self._metrics.expire(capture_id)
-        for key in [key for key, due in self._unclaimed.items() if due <= now and roots_are_there]:
-            del self._unclaimed[key]
-            self._saver.offer(key, None)
+        if all_seen and self.next_look > now - 1:
+            for key in [key for key, due in self._unclaimed.items() if due <= now][:_FORGET_AT_ONCE]:
+                del self._unclaimed[key]
+                self._forget(key)
         for entry in self.open.values():
             assert entry.session is not None
             entry.session.update_backlog()
@@ -146,6 +149,18 @@ class Watchlist:
     def close_all(self) -> None:
         for entry in list(self.open.values()):
             self._close(entry, "waiting")
+
+    def _forget(self, key: str) -> None:
+        saved = self._saver.latest(key)
+        # A capture made again under the same name has the same id, and speaks for itself.
+        others = (entry.capture_id for entry in self._entries.values())
+        if saved and "began" in saved.announced and "ended" not in saved.announced and saved.capture_id not in others:
+            outlet = Outlet(self._delivery, saved.capture_id, saved.name, None)
+            announcer, clock = Announcer(outlet, saved.capture_id, saved.name, saved.announced), saved.reading.clock
+            detail = "The capture left the watched folders before it was seen to end, so its last records may be lost."
+            announcer.lost(Loss("deleted", "capture", detail), clock)
+            announcer.ended(clock.at(saved.publishing.published or clock.anchor_stamp), clean=False)
+        self._saver.offer(key, None)
 
     def _has_moved(self, entry: Entry) -> bool:
         assert entry.session is not None
@@ -181,12 +196,14 @@ class Watchlist:
             return
         entry.rest, entry.wake_at = None, float("inf")
         info = read_info(host)
-        written = host.version("info.json")
-        key = info.fingerprint(host.status().st_ino, written and written.modified_ns, *astuple(info))
+        written = host.version("host_start.log")
+        key = info.fingerprint(host.status().st_ino, written and written.modified_ns)
         self._claim(entry, key)
         if key in self.open:
             return
         saved = self._saver.latest(key)
+        if saved and saved.controls != controls_digest(info):
+            saved = saved.rewound(info)
         if saved and saved.finished:
             now_signed, written_ns = signature(host)
             if now_signed == saved.finished[0]:
@@ -197,8 +214,8 @@ class Watchlist:
         if "data" not in host.subfolders() or not self._make_room():
             self._set_state(entry, "waiting")
             return
-        saved = saved or Checkpoint(entry.location.name, Reading(read_clock(host, info)))
-        entry.capture_id = info.fingerprint(saved.name)
+        saved = saved or Checkpoint.first(entry.location.name, info, read_clock(host, info))
+        entry.capture_id = saved.capture_id
         metrics = self._metrics.open_capture(entry.capture_id, saved.name)
         self._expiring[entry.capture_id] = time.monotonic() + self._options.metrics_expiry_seconds
         entry.session = Session(host, info, saved, self._delivery, metrics, self._options)

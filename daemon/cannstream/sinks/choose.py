@@ -6,6 +6,8 @@ import logging
 import os
 import re
 import stat
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from cannstream.events.broker import BrokerError, KafkaOptions, parse_address
@@ -35,7 +37,8 @@ def open_sink(target: str, encoding: str, *, append: bool, kafka: KafkaOptions) 
         path = Path(os.path.expanduser(target))
         if path.is_fifo():
             return StreamSink(name, lambda: os.open(path, os.O_WRONLY), encoding)
-        return StreamSink(name, _open_file(path, encoding, append), encoding)
+        successor = partial(_successor, path.absolute(), encoding) if append else None
+        return StreamSink(name, _open_file(path, encoding, append), encoding, successor)
     except OSError as error:
         raise SinkError(f"cannot write to {name}: {error.strerror}") from None
     except ForeignFile as error:
@@ -67,6 +70,18 @@ def _open_file(path: Path, encoding: str, append: bool) -> int:
         os.close(descriptor)
         raise
     return descriptor
+
+
+def _successor(path: Path, encoding: str, descriptor: int) -> int | None:
+    """The file now at `path`, if the one that is open was rotated or removed."""
+    with suppress(FileNotFoundError):
+        if os.path.samestat(path.stat(), os.fstat(descriptor)):
+            return None
+    log.info("%r was moved or removed, so events go to a new file of that name", str(path))
+    try:
+        return _open_file(path, encoding, append=True)
+    except ForeignFile as error:
+        raise SinkError(f"cannot append to {str(path)!r}: {error}") from None
 
 
 def _lock(descriptor: int) -> None:

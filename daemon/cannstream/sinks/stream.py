@@ -23,11 +23,17 @@ BLOCKED_SECONDS = 5.0
 _GATHER_BYTES = 4 << 20
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
+# Given a file's descriptor: None while that is the file to write to, or else a descriptor of the one in its place.
+Successor = Callable[[int], int | None]
+
 
 class StreamSink(QueuedSink):
-    def __init__(self, name: str, output: int | Callable[[], int], encoding: str) -> None:
+    def __init__(
+        self, name: str, output: int | Callable[[], int], encoding: str, successor: Successor | None = None
+    ) -> None:
         """Takes over the descriptor `output`. Give a function instead where opening may block."""
         super().__init__()
+        self._successor = successor
         self._name = name
         self._output = output
         self._is_file = isinstance(output, int) and stat.S_ISREG(os.fstat(output).st_mode)
@@ -108,6 +114,11 @@ class StreamSink(QueuedSink):
             receipts.append(receipt)
             size += receipt.bytes
         self._busy_since = time.monotonic()
+        if self._is_file and self._successor and (successor := self._successor(descriptor)) is not None:
+            # The number stays the same, since `sync` may be using it. It will no longer reach the old file.
+            os.fsync(descriptor)
+            os.dup2(successor, descriptor, inheritable=False)
+            os.close(successor)
         if not self._write(descriptor, memoryview(self._ending.join([*events, b""]))):
             return False
         self._tell(self._written, receipts)
