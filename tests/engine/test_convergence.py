@@ -11,7 +11,7 @@ from support.shared import CASES, CORPUS, needs_shared
 from support.tangles import START, arrive, write_tangle
 
 # More with TANGLE_SEEDS. The last ones have found faults.
-SEEDS = sorted({*range(int(os.environ.get("TANGLE_SEEDS", 20))), 43})
+SEEDS = sorted({*range(int(os.environ.get("TANGLE_SEEDS", 20))), 43, 51, 58, 127, 239})
 
 
 def follow(source, target, rng, *, limit=lambda: None, crashes=0.0, in_order=True):
@@ -83,3 +83,12 @@ def test_reference_captures_in_any_order_and_with_crashes(tmp_path, case):
     (source,) = (CORPUS / case).glob("PROF_*")
     live = follow(source, tmp_path / source.name, random.Random(case), crashes=0.02)
     assert live.settled() == replayed(source).settled()
+
+
+@needs_shared
+@pytest.mark.parametrize("case", CASES)
+def test_a_start_retracts_nothing_from_an_ordinary_capture(case):
+    with Live(next((CORPUS / case).glob("PROF_*"))) as live:
+        live.end()
+    assert live.totals.events["task"] > 0
+    assert live.totals.retractions.total() == live.totals.revisions.total() == 0

@@ -12,7 +12,7 @@ from cannstream.associate.scene import Scene
 from cannstream.associate.tasks import model_columns, operator_at, operator_digests, span_at, span_digests
 from cannstream.associate.view import View, event_keys
 from cannstream.capture.enums import HCCL_DATA_TYPE
-from cannstream.capture.records import HCCL, NO_ID, Ints, Rows
+from cannstream.capture.records import HCCL, NO_ID, Ints
 from cannstream.events.table import Column, Fields, Form, Slot, Table, present
 
 _ELEMENT_BYTES = {
@@ -98,14 +98,6 @@ class Collectives:
         }
         keys = event_keys(paths.spans.places[nodes], self.begins)
         return Table("hccl_op", keys, meanings.choose(meanings.forms, digests, make), columns)
-
-    def surplus(self) -> tuple[Rows, Ints]:
-        """The keys and stamps of node spans that would be collectives without a node span inside them."""
-        scene = self._scene
-        tasks, spans = scene.all_tasks, scene.paths.spans
-        outer = np.setdiff1d(scene.paths.holding_any(scene.paths.node, tasks.keys[tasks.hccl != NONE]), self.nodes)
-        outer = outer[scene.window.owns(spans.first[outer])]
-        return event_keys(spans.places[outer], spans.first[outer]), spans.first[outer]
 
 
 def _described(record: Any, namer: Namer) -> Fields:

@@ -8,11 +8,12 @@ from cannstream.associate import plain_events, sequence
 from cannstream.associate.collectives import Collectives
 from cannstream.associate.meanings import Meanings
 from cannstream.associate.scene import Scene
+from cannstream.associate.surplus import Surplus, of_collectives, of_fusions
 from cannstream.associate.tasks import TaskBuilder
 from cannstream.associate.view import View
 from cannstream.associate.window import Window
 from cannstream.capture.names import NameKey
-from cannstream.capture.records import Ints, Rows
+from cannstream.capture.records import Ints
 from cannstream.events.table import Table
 
 # Stands among the event types for `api` events of the acl level alone, which is all that metrics need.
@@ -27,7 +28,7 @@ class Outcome:
     # The stream, task id and stamp of the kernels that a late ACL graph record could describe.
     outside_nodes: tuple[Ints, Ints, Ints] | None = None
     # By type, the keys and stamps of events that an earlier view may have had and this one has not.
-    surplus: dict[str, tuple[Rows, Ints]] = field(default_factory=dict)
+    surplus: dict[str, Surplus] = field(default_factory=dict)
 
 
 class Evaluation:
@@ -59,11 +60,11 @@ class Evaluation:
                     self.collectives.table(view, meanings, sequence.number(self.collectives.groups, counts)[0])
                 )
             if surplus:
-                outcome.surplus["hccl_op"] = self.collectives.surplus()
+                outcome.surplus["hccl_op"] = of_collectives(scene, self.collectives.nodes)
         if "fusion_op" in types and len(scene.fusions.records):
             tables.append(plain_events.fusion_table(scene, view, meanings))
             if surplus:
-                outcome.surplus["fusion_op"] = plain_events.surplus_fusions(scene)
+                outcome.surplus["fusion_op"] = of_fusions(scene)
         if "api" in types or ACL_CALLS in types:
             tables.append(plain_events.api_table(self.window, view, meanings, acl_only="api" not in types))
         outcome.tables = {table.type: table for table in tables if len(table)}

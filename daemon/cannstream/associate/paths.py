@@ -73,6 +73,12 @@ class Level:
         first = np.searchsorted(self._furthest[:-1], keys)
         return self._members[np.where(first < np.searchsorted(self._begins, keys), first, NONE)]
 
+    def extent(self, keys: Ints) -> tuple[Ints, Ints]:
+        """The first begin and the last end of the spans that hold each key, or twice the key."""
+        first, begun = np.searchsorted(self._furthest[:-1], keys), np.searchsorted(self._begins, keys)
+        held = first < begun
+        return np.where(held, padded(self._begins)[first], keys), np.where(held, self._furthest[begun - 1], keys)
+
     def last_reaching(self, latest: Ints, keys: Ints) -> Ints:
         """For each key, the last position up to `latest` whose span ends at the key or later."""
         found = np.where(self._furthest[latest] >= keys, latest, NONE)
@@ -109,6 +115,9 @@ class Paths:
 
     def column(self, field: str) -> NDArray[Any]:
         return padded(self.spans[field])
+
+    def with_redundant(self, level: int) -> Level:
+        return Level(np.flatnonzero(self.spans["level"] == level), self._begins, self._ends)
 
     def holding_any(self, level: Level, keys: Ints) -> Ints:
         keys, members = np.sort(keys), level.members

@@ -9,7 +9,7 @@ from cannstream.associate.paths import NONE
 from cannstream.associate.scene import Scene
 from cannstream.associate.view import View, event_keys
 from cannstream.associate.window import Window
-from cannstream.capture.records import ACL, FUSION_SIZES, Ints, Rows
+from cannstream.capture.records import ACL, FUSION_SIZES
 from cannstream.events.table import Column, Form, Slot, Table, present
 
 
@@ -32,13 +32,6 @@ def fusion_table(scene: Scene, view: View, meanings: Meanings) -> Table:
     forms = meanings.choose(meanings.forms, digest.combine(digest.of_bytes(records.rows, 24, 140), models), make)
     stamps = records["stamp"]
     return Table("fusion_op", event_keys(records.places, stamps), forms, {"time_ns": view.clock.wall_ns(stamps)})
-
-
-def surplus_fusions(scene: Scene) -> tuple[Rows, Ints]:
-    """The keys and stamps of fusion records whose model span, if they had one, has turned out to be redundant."""
-    fusions = scene.fusions
-    orphans = fusions.records.where((fusions.holders == NONE) & scene.window.owns(fusions.records["stamp"]))
-    return event_keys(orphans.places, orphans["stamp"]), orphans["stamp"]
 
 
 def api_table(window: Window, view: View, meanings: Meanings, *, acl_only: bool) -> Table:

@@ -6,7 +6,7 @@ from itertools import chain
 
 import numpy as np
 
-from cannstream.associate import digest, rules
+from cannstream.associate import digest, rules, surplus
 from cannstream.associate.batches import stream_keys
 from cannstream.associate.copies import NOTHING, copy_column
 from cannstream.associate.meanings import Meanings
@@ -16,7 +16,7 @@ from cannstream.associate.scene import Attached, Placed, Scene
 from cannstream.associate.tensors import spread_ranges, tensor_columns, tensors_in
 from cannstream.associate.transfers import MAX_CONTEXTS, Transfers, range_contexts
 from cannstream.associate.view import View, event_keys
-from cannstream.capture.records import NO_ID, RUNTIME, TRACK_WITH_LAUNCH, UNAGING, Flags, Ints, Rows
+from cannstream.capture.records import NO_ID, RUNTIME, TRACK_WITH_LAUNCH, UNAGING, Flags, Ints
 from cannstream.events.table import Choice, Column, Form, Table
 
 MAX_TASKS = 1 << 18
@@ -125,22 +125,9 @@ class TaskBuilder:
         rows = np.flatnonzero(bare & self._of_type(rules.is_bare_kernel_type))
         return stream_keys(self._tracks)[rows], self._task_ids[rows], self._tracks["stamp"][rows]
 
-    def surplus(self) -> tuple[Rows, Ints]:
-        """The keys and stamps of tasks that these records do not have, but may have had with fewer of their details."""
-        scene, tasks = self._scene, self._tasks
-        contexts = scene.node_contexts
-        most = np.zeros(len(contexts.latest), np.int64)
-        np.maximum.at(most, contexts.holders, contexts.records["count"].astype(np.int64))
-        most[NONE] = 0
-        as_kernel = most[scene.paths.node.outermost(tasks.keys)] * self._of_type(rules.may_be_kernel)
-        ranges = scene.hccl_contexts
-        in_ranges = ranges.summed(np.diff(ranges.records["ids"][:, :2].astype(np.int64))[:, 0] + 1)
-        as_hccl = np.minimum(np.maximum(in_ranges, self._transfers.further_contexts()), MAX_CONTEXTS)[tasks.hccl]
-        extra = np.maximum(1 + as_kernel + as_hccl - self._counts, 0)
-        extra[np.cumsum(extra) > MAX_TASKS] = 0
-        record, numbers = spread_ranges(self._counts, extra)
-        stamps = self._tracks["stamp"][record]
-        return event_keys(self._tracks.places[record], stamps, numbers), stamps
+    def surplus(self) -> surplus.Surplus:
+        is_ffts = self._of_type(lambda name: name == "FFTS_PLUS")
+        return surplus.of_tasks(self._scene, self._counts, self._of_type(rules.may_be_kernel), is_ffts)
 
     def _of_type(self, test: Callable[[str], bool]) -> Flags:
         return np.array(list(map(test, self._types.values)), bool)[self._types.index]

@@ -35,13 +35,6 @@ class Transfers:
         named = Attached(details.records, details.holders[self._rows], len(details.latest) - 1)
         return named.summed(digest.combine(details.records["context"][self._rows]))
 
-    def further_contexts(self) -> Ints:
-        details = self._details
-        named = Attached(details.records, details.holders[self._rows], len(details.latest) - 1)
-        # One of them is the record's first task.
-        counts: Ints = np.maximum(named.summed(np.ones(len(self._rows), np.int64)) - 1, 0)
-        return counts
-
     def contexts(self, span: int) -> list[int]:
         start, end = np.searchsorted(self._keys, [span << 32, span + 1 << 32])
         contexts: list[int] = (self._keys[start:end] & NO_ID).tolist()
