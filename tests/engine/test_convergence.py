@@ -11,7 +11,7 @@ from support.shared import CASES, CORPUS, needs_shared
 from support.tangles import START, arrive, write_tangle
 
 # More with TANGLE_SEEDS. The last ones have found faults.
-SEEDS = sorted({*range(int(os.environ.get("TANGLE_SEEDS", 20))), 43, 51, 58, 127, 239})
+SEEDS = sorted({*range(int(os.environ.get("TANGLE_SEEDS", 20))), 43, 51, 58, 127, 239, 283})
 
 
 def follow(source, target, rng, *, limit=lambda: None, crashes=0.0, in_order=True):

@@ -23,8 +23,8 @@ def of_tasks(scene: Scene, counts: Ints, may_be_kernel: Flags, is_ffts: Flags) -
     """`counts` is how many tasks each of the window's track records gives now."""
     nodes, hccls = scene.paths.node, scene.paths.with_redundant(HCCL)
     contexts, ranges, transfers = scene.node_contexts.records, scene.hccl_contexts.records, scene.transfers.records
-    as_kernel = _within(scene, nodes, contexts, contexts["count"].astype(np.int64)) * may_be_kernel
-    in_ranges = _within(scene, hccls, ranges, np.diff(ranges["ids"][:, :2].astype(np.int64))[:, 0] + 1)
+    as_kernel = _within(scene, nodes, contexts, np.maximum(contexts["count"], 1).astype(np.int64)) * may_be_kernel
+    in_ranges = _within(scene, hccls, ranges, ranges["ids"][:, 1].astype(np.int64) - ranges["ids"][:, 0] + 1)
     described = _within(scene, hccls, transfers, np.ones(len(transfers), np.int64))
     is_both = may_be_kernel & ~is_ffts & (in_ranges > 0)
     most = 1 + np.minimum(as_kernel, 55) + is_both + np.minimum(np.maximum(in_ranges, described - 1), MAX_CONTEXTS)

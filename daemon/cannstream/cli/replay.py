@@ -35,7 +35,7 @@ def replay(paths: tuple[Path, ...], **values: Any) -> None:
 
 
 async def _replay(paths: tuple[Path, ...], values: dict[str, Any]) -> None:
-    from cannstream.pipeline import replay as pipeline
+    import cannstream.pipeline.replay as pipeline
 
     began = time.monotonic()
     # Before the sink is opened, so that a mistyped path does not empty the output file.
