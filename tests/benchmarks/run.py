@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.contenders import HostParse, Replay
 from benchmarks.measure import BenchmarkError, Usage, measure
-from benchmarks.workload import Workload
+from benchmarks.workload import CACHE, Workload
 
 
 @dataclass(frozen=True)
@@ -90,12 +90,11 @@ def positive(text):
 
 
 def main():
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cannstream", "benchmarks")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--host-parse", type=peer_command, required=True, metavar="'CMD {}'", help="the peer")
     parser.add_argument("--steps", type=positive, default=1680, help="training steps (%(default)s: a million tasks)")
     parser.add_argument("--runs", type=positive, default=5, help="of each side (%(default)s)")
-    parser.add_argument("--cache", type=Path, default=cache, help="where captures are kept (%(default)s)")
+    parser.add_argument("--cache", type=Path, default=CACHE, help="where captures are kept (%(default)s)")
     options = parser.parse_args()
     print(f"{hardware()}\nMedians of {options.runs} runs; load average {os.getloadavg()[0]:.1f} at the start")
     try:

@@ -1,6 +1,7 @@
 """Synthetic captures, made once and kept."""
 
 import hashlib
+import os
 import shutil
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from pathlib import Path
 from benchmarks.measure import BenchmarkError, measure
 
 GENERATOR = Path(__file__).resolve().parents[3] / "shared" / "kit" / "make_capture.py"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cannstream", "benchmarks")
 TRACK_RECORD_BYTES = 64
 
 
@@ -40,7 +42,8 @@ class Workload:
         [capture] = folder.iterdir()
         return capture
 
-    def least_tasks(self, capture):
+    @staticmethod
+    def least_tasks(capture):
         """In training, a track record is at least one task. The few flips are outnumbered by contexts."""
         slices = capture.glob("host/data/*.compact.task_track.slice_*[0-9]")
         return sum(path.stat().st_size for path in slices) // TRACK_RECORD_BYTES
