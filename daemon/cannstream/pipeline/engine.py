@@ -90,7 +90,11 @@ class Engine:
 
     def advance(self, limit: int, *, wait_for_names: bool = False) -> Generator[None, None, bool]:
         """As `Publisher.advance`. `limit` is at most the newest stamp that `catch_up` took in."""
-        return self._running.advance(limit, wait_for_names=wait_for_names)
+        published = self.published
+        advanced = yield from self._running.advance(limit, wait_for_names=wait_for_names)
+        # A slice that this window found missing is now behind `published`, though it was never sent.
+        self._judge_deletions(published)
+        return advanced
 
     def count_orphans(self, limit: int) -> Iterator[None]:
         return self._running.count_orphans(limit)
@@ -118,7 +122,7 @@ class Engine:
         return replace(self._saved, publishing=publishing, announced=self.announcer.announced).rewound(self._info)
 
     def report_losses(self) -> None:
-        self._judge_deletions()
+        self._judge_deletions(self.published)
         for loss in self.files.losses:
             self.announcer.lost(loss, self.clock)
         self.files.losses.clear()
@@ -128,7 +132,7 @@ class Engine:
         assert self._publisher is not None
         return self._publisher
 
-    def _judge_deletions(self) -> None:
+    def _judge_deletions(self, published: int) -> None:
         """A deleted slice is a loss only if its events had not all been sent."""
         publisher = self._running
         for name, stream in self.files.streams.items():
@@ -137,7 +141,7 @@ class Engine:
             cursor = publisher.moment.prefix.cursors.get(name)
             needed: dict[str, list[Block]] = defaultdict(list)
             for file, block in stream.deleted:
-                if block.last_stamp > publisher.published or cursor is None or block.end > cursor.end:
+                if block.last_stamp > published or cursor is None or block.end > cursor.end:
                     needed[file].append(block)
             last_stamp = max(block.last_stamp for _, block in stream.deleted)
             publisher.deleted_until = max(publisher.deleted_until, last_stamp)
