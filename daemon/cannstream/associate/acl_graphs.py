@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cannstream.associate.batches import stream_keys
+from cannstream.associate.batches import by_stream, stream_keys
 from cannstream.associate.rules import GraphKernel, Operator
 from cannstream.capture.records import NO_ID, UNAGING, Ints, Records
 
@@ -99,11 +99,10 @@ class AclGraphs:
     def model_ids(self, tracks: Records, batches: Ints) -> Ints:
         """A stream's n-th graph gives its model to the tasks of batch n."""
         models = np.full(len(tracks), NO_ID)
-        streams = stream_keys(tracks)
-        for stream in np.unique(streams).tolist() if self.count else ():
+        for stream, own in by_stream(stream_keys(tracks)) if self.count else ():
             if graphs := self.graphs(stream):
                 begins, graph_models, _ = np.array(graphs).T
-                rows = np.flatnonzero((streams == stream) & (batches < len(graphs)))
+                rows = own[batches[own] < len(graphs)]
                 rows = rows[tracks["stamp"][rows] >= begins[batches[rows]]]
                 models[rows] = graph_models[batches[rows]]
         return models

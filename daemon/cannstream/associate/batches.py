@@ -1,8 +1,9 @@
 """Batch ids: how often a stream's task ids had wrapped, counted from its flip records."""
 
 from bisect import insort
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from cannstream.associate.source import LAST_STAMP, Source, Traits
 from cannstream.capture.records import Ints, Records
 
 MAX_FLIPS = 200_000
+# Each race is decided by reading the tracks before it.
+MAX_RACES = 4096
 # A flip loses the race for id 0 by microseconds. Tasks older than this keep their batch.
 RACE_NS = 10**9
 
@@ -32,6 +35,18 @@ class Flip(NamedTuple):
 def stream_keys(records: Records) -> Ints:
     keys: Ints = records["device"].astype(np.int64) << 16 | records["stream"]
     return keys
+
+
+def by_stream(streams: Ints, wanted: Container[int] | None = None) -> Iterator[tuple[int, Ints]]:
+    """Each stream with its rows, in order. It costs one sort, however many streams there are."""
+    if not len(streams) or (wanted is not None and not wanted):
+        return
+    order = np.argsort(streams, kind="stable")
+    starts = np.append(0, np.flatnonzero(np.diff(streams[order])) + 1)
+    bounds = pairwise([*starts.tolist(), len(order)])
+    for stream, (start, end) in zip(streams[order[starts]].tolist(), bounds, strict=True):
+        if wanted is None or stream in wanted:
+            yield stream, order[start:end]
 
 
 def flips_in(tracks: Records) -> list[tuple[int, Flip]]:
@@ -62,9 +77,7 @@ class Batches:
             return batches, words
         if not traits.counts_flips:
             return words >> 16, words & 0xFFFF
-        streams = stream_keys(tracks)
-        for stream in self.flips.keys() & np.unique(streams).tolist() if self.flips else ():
-            rows = np.flatnonzero(streams == stream)
+        for stream, rows in by_stream(stream_keys(tracks), self.flips):
             batches[rows] = self.folded.get(stream, 0) + _passed(
                 self.flips[stream], tracks["stamp"][rows], tracks.places[rows]
             )
@@ -86,7 +99,7 @@ class Batches:
             for stream, flips in self.flips.items()
             for at, flip in enumerate(flips)
             if flip.task and flip.stamp >= first_stamp and flip.stamp - reach <= last_stamp
-        ]
+        ][-MAX_RACES:]
 
     def deciding(self, stream: int, at: int, source: Source, traits: Traits) -> "Batches":
         """Go back from a flip while the stream's task ids are below its own: those tasks took their ids after it."""

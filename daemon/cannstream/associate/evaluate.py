@@ -46,7 +46,7 @@ class Evaluation:
     def outcome(self, types: Collection[str], counts: sequence.Counts, *, surplus: bool = False) -> Outcome:
         """`counts` are each group's collectives before the window."""
         view, scene = self.view, self.scene
-        meanings = Meanings(view.memory, view.names)
+        meanings = Meanings(view.memory, view.names, self.window.shorten)
         outcome, tables = Outcome(missing=meanings.missing), []
         if "task" in types and len(scene.tasks):
             builder = TaskBuilder(scene, view, meanings)

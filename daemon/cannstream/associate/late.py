@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cannstream.associate.acl_graphs import GRAPH_TAGS, AclGraphs, era_at, era_of
+from cannstream.associate.batches import by_stream
 from cannstream.associate.paths import on_path
 from cannstream.associate.source import LAST_STAMP, Source
 from cannstream.capture.names import NameKey
@@ -71,8 +72,10 @@ class Wants:
             del self.names[key]
 
     def note_kernels(self, streams: Ints, tasks: Ints, stamps: Ints, graphs: AclGraphs) -> None:
-        for stream in np.unique(streams).tolist():
-            rows = np.flatnonzero(streams == stream)
+        for stream, rows in by_stream(streams):
+            if len(self.kernels) >= _MAX_STREAMS and self.any_kernel:
+                self.any_kernel = _hull(self.any_kernel, (int(stamps.min()), int(stamps.max())))
+                return
             begun = graphs.graphs(stream)
             eras = np.searchsorted(np.array([graph.stamp for graph in begun[1:]], np.int64), stamps[rows], "right")
             for same_era in np.split(rows, np.flatnonzero(np.diff(eras)) + 1):

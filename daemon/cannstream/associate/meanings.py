@@ -16,6 +16,8 @@ T = TypeVar("T")
 _CAPACITY = 16 << 20
 _ENTRY_WEIGHT = 1500
 _MAX_TENSORS = 40_000
+# Each takes Python code and a kilobyte or two, so a window with more is shortened.
+_MAX_NEW = 16384
 
 
 class Named(NamedTuple, Generic[T]):
@@ -35,20 +37,22 @@ class Memory:
 class Meanings:
     """Looks things up for one window, and gathers the names that it lacked."""
 
-    def __init__(self, memory: Memory, names: Names) -> None:
+    def __init__(self, memory: Memory, names: Names, shorten: Callable[[float], None]) -> None:
         self.plans, self.transfers, self.forms, self.tensors = (
             memory.plans,
             memory.transfers,
             memory.forms,
             memory.tensors,
         )
-        self.names = names
+        self.names, self._shorten = names, shorten
         self.missing: set[NameKey] = set()
 
     def choose(self, cache: Cache[Named[Any]], digests: Digests, make: Callable[[int, Namer], T]) -> Choice[T]:
         """A value for each row. `make` is called with one row of each digest that the cache does not have."""
 
         def make_all(rows: Ints) -> list[Named[Any]]:
+            if len(rows) > _MAX_NEW:
+                self._shorten(0.8 * _MAX_NEW / len(rows))
             made = []
             for row in rows.tolist():
                 namer = Namer(self.names)

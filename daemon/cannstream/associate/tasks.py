@@ -20,6 +20,7 @@ from cannstream.capture.records import NO_ID, RUNTIME, TRACK_WITH_LAUNCH, UNAGIN
 from cannstream.events.table import Choice, Column, Form, Table
 
 MAX_TASKS = 1 << 18
+_TOO_MANY_TASKS = f"Past {MAX_TASKS:,} tasks at one stamp, each track record gave only its first."
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +81,7 @@ class TaskBuilder:
             rows = np.flatnonzero(self._of_type(rules.is_bare_kernel_type))
             streams = stream_keys(self._tracks)[rows]
             self._graph_kernels[rows] = view.graphs.kernels(streams, self._task_ids[rows], self._tracks["stamp"][rows])
+        self._past_limit = self._rows_past_limit()
         self._plans = meanings.choose(meanings.plans, self._digests(), self._plan)
         self._counts = self._task_counts()
 
@@ -97,7 +99,7 @@ class TaskBuilder:
         api_is_node = np.array([plan.api_is_node for plan in plans.values])[plans.index]
         api = np.where(api_is_node, self._tasks.node, self._tasks.parent)
         begins, ends = (clock.wall_ns(scene.paths.column(end)[api]) for end in ("begin", "end"))
-        inputs, outputs = tensor_columns(scene.tensors, self._tasks.node, self._meanings.tensors)
+        inputs, outputs = tensor_columns(scene.tensors, self._tasks.node, self._meanings.tensors, scene.window.limits)
         columns: dict[str, Column] = {
             "time_ns": clock.wall_ns(tracks["stamp"])[record],
             "thread_id": tracks["thread"].astype(np.int64)[record],
@@ -145,6 +147,16 @@ class TaskBuilder:
         is_first: Flags = first[self._tasks.node] == self._scene.own_rows
         return is_first
 
+    def _rows_past_limit(self) -> Flags:
+        """Context ranges are weighed before any is spelled out."""
+        ranges = self._scene.hccl_contexts
+        ids = ranges.records["ids"][:, :2].astype(np.int64)
+        sizes = np.minimum(ranges.summed(ids[:, 1] - ids[:, 0] + 1), MAX_CONTEXTS)[self._tasks.hccl]
+        past: Flags = np.cumsum(sizes) > MAX_TASKS
+        if past.any():
+            self._scene.window.overflow(self._tracks["stamp"][past][:1] - 1, "tasks", _TOO_MANY_TASKS)
+        return past
+
     def _digests(self) -> digest.Digests:
         """Covers all that `_track` reads."""
         scene, tasks, tracks = self._scene, self._tasks, self._tracks
@@ -160,7 +172,7 @@ class TaskBuilder:
         range_sets = ranges.summed(digest.combine(digest.of_bytes(ranges.records.rows, 36, 44)))
         communication = digest.combine(spans, range_sets, np.where(range_sets, 0, self._transfers.context_sets()))
         has_launch = tracks["length"] == TRACK_WITH_LAUNCH
-        flags = has_launch | (self._requests != NO_ID) << 1 | (self._copies.index > 0) << 2
+        flags = has_launch | (self._requests != NO_ID) << 1 | (self._copies.index > 0) << 2 | self._past_limit << 3
         return digest.combine(
             digest.of_bytes(tracks.rows, 32, 48) + digest.combine(digest.of_bytes(tracks.rows, 48, 60) * has_launch),
             self._graph_kernels << 20 | flags << 16 | tracks["device"],
@@ -185,7 +197,7 @@ class TaskBuilder:
         scene, tasks = self._scene, self._tasks
         *_, length, _, device, _, _, task_type, kernel, launch = self._tracks.rows[row].item()
         parent, node, hccl = int(tasks.parent[row]), int(tasks.node[row]), int(tasks.hccl[row])
-        communication, complete = self._communication(hccl) if hccl != NONE else (None, True)
+        communication, complete = self._communication(hccl, row) if hccl != NONE else (None, True)
         track = rules.Track(
             device=device,
             task_type=task_type,
@@ -212,7 +224,9 @@ class TaskBuilder:
         operator = operator_at(scene.basics, scene.basics.latest[span])
         return rules.Node(span_at(scene, span), operator, attr_hash, contexts, contexts_name)
 
-    def _communication(self, span: int) -> tuple[rules.Communication, bool]:
+    def _communication(self, span: int, row: int) -> tuple[rules.Communication, bool]:
+        if self._past_limit[row]:
+            return rules.Communication(span_at(self._scene, span), [], []), True
         contexts, complete = range_contexts(self._scene.hccl_contexts, span)
         described = [] if contexts else self._transfers.contexts(span)
         communication = rules.Communication(span_at(self._scene, span), contexts, described[:MAX_CONTEXTS])
@@ -224,8 +238,7 @@ class TaskBuilder:
             window.limits["contexts"] = f"Contexts past the first {MAX_CONTEXTS:,} of one hccl span were passed over."
         counts: Ints = np.array([len(plan.tasks) for plan in plans.values])[plans.index]
         if counts.sum() > MAX_TASKS:
-            detail = f"Past {MAX_TASKS:,} tasks at one stamp, each track record gave only its first."
-            window.overflow(self._tracks["stamp"], "tasks", detail)
+            window.overflow(self._tracks["stamp"], "tasks", _TOO_MANY_TASKS)
             counts[np.cumsum(counts) > MAX_TASKS] = 1
         return counts
 

@@ -18,13 +18,16 @@ Sides = tuple[Piece, Piece]
 
 _INPUT, _OUTPUT = 0, 1
 _SLOTS = 5
+MAX_TENSOR_RECORDS = 2048
 
 
 def weigh(sides: Sides) -> int:
     return 1 + len(sides[0].value) + len(sides[1].value)
 
 
-def tensor_columns(details: Attached, nodes: Ints, cache: digest.Cache[Sides]) -> tuple[Choice[Piece], Choice[Piece]]:
+def tensor_columns(
+    details: Attached, nodes: Ints, cache: digest.Cache[Sides], limits: dict[str, str]
+) -> tuple[Choice[Piece], Choice[Piece]]:
     """The inputs and the outputs of each of these node spans."""
     records, holders = details.records, details.holders
     # A node's list is its latest record, and those with the same name and stamp, which that one continues.
@@ -38,9 +41,13 @@ def tensor_columns(details: Attached, nodes: Ints, cache: digest.Cache[Sides]) -
     running = np.append(np.uint64(0), np.cumsum(digest.combine(contents, np.arange(len(rows)) - bounds[holders[rows]])))
     lists = running[bounds[1:]] - running[bounds[:-1]]
 
+    lengths = np.minimum(np.diff(bounds), MAX_TENSOR_RECORDS)
+    if (np.diff(bounds)[nodes] > MAX_TENSOR_RECORDS).any():
+        limits["tensors"] = f"Tensor records past the first {MAX_TENSOR_RECORDS:,} of one kernel were passed over."
+
     def decode(wanted: Ints) -> list[Sides]:
         spans = nodes[wanted] % len(lists)
-        owners, members = spread_ranges(bounds[spans], bounds[spans + 1] - bounds[spans])
+        owners, members = spread_ranges(bounds[spans], lengths[spans])
         chosen = records.rows.take(rows[members])
         filled = np.arange(_SLOTS) < chosen["count"][:, None]
         return decode_lists(chosen["tensors"][filled], np.repeat(owners, chosen["count"]), len(spans))

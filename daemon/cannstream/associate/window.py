@@ -18,6 +18,7 @@ from cannstream.capture.records import HCCL, NODE, Flags, Ints, Records
 
 # For each tag: in the window, and again in the spans that cross its ends.
 MAX_BYTES = 24 << 20
+MAX_AT_ONE_STAMP = 16384
 MAX_COVERING_SPANS = 4096
 MAX_LOOKBACKS = 256
 
@@ -46,6 +47,14 @@ class Window:
             middle = int(np.sort(stamps)[len(stamps) // 2])
             raise Overfull(min(max(middle, self.after + 1), self.until - 1))
         self.limits[subject] = detail
+
+    def shorten(self, share: float) -> None:
+        """Have the window cut to about this share of its records, unless it is a single stamp wide."""
+        if self.until - self.after > 1:
+            parts = (self.own_spans, self._own_tracks, *self._details.values())
+            stamps = np.concatenate([ends for part in parts for ends in (part.first, part.last)])
+            stamps = np.sort(np.append(stamps[self.owns(stamps)], self.until))
+            raise Overfull(min(int(stamps[int(len(stamps) * share)]), self.until - 1))
 
     @cached_property
     def own_spans(self) -> Records:
@@ -91,10 +100,14 @@ class Window:
 
     def _limited(self, fetched: Iterable[Records]) -> list[Records]:
         parts, whole = _up_to_limit(fetched)
-        if not whole:
+        if not whole or (self.until - self.after == 1 and sum(map(len, parts)) > MAX_AT_ONE_STAMP):
             stamps = np.concatenate([ends for part in parts for ends in (part.first, part.last)])
-            detail = f"Records past {MAX_BYTES >> 20} MiB at one stamp were passed over."
+            detail = f"Records of one kind past {MAX_AT_ONE_STAMP:,} at one stamp were passed over."
             self.overflow(stamps[self.owns(stamps)], "instant", detail)
+            rooms = MAX_AT_ONE_STAMP - np.cumsum([0, *map(len, parts[:-1])])
+            return [
+                part.where(np.arange(len(part)) < room) for part, room in zip(parts, rooms, strict=True) if room > 0
+            ]
         return parts
 
     @cached_property

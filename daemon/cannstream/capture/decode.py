@@ -29,7 +29,8 @@ MAX_RECORD_BYTES = 64 << 10
 _MAGIC = MAGIC.to_bytes(2, "little")
 # Every level that CANN defines is a multiple of 500.
 _LEVELS = b"|".join(re.escape(level.to_bytes(2, "little")) for level in range(500, 30001, 500))
-_HEADER = re.compile(b"(?=%b(?:%b))" % (_MAGIC, _LEVELS))
+# A match takes one byte, so that headers may overlap. With that byte as a literal, the search is many times faster.
+_HEADER = re.compile(b"%b(?=%b(?:%b))" % (_MAGIC[:1], _MAGIC[1:], _LEVELS))
 _LENGTH_AND_STAMP = struct.Struct("<12xIq")
 
 

@@ -13,7 +13,7 @@ MAX_LINE_BYTES = 64 << 10
 MAX_NAMES = 500_000
 MAX_TEXT_BYTES = 64 << 20
 MAX_FILE_BYTES = 256 << 20
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 256 << 10
 _CHECKED_BYTES = 256
 
 
@@ -81,6 +81,7 @@ class Dictionaries:
             *lines, rest = chunk.split(b"\n")
             if skipping and lines:
                 lines[0], skipping = b"", False
+            lines = list(filter(None, lines))
             if skipping or len(rest) > MAX_LINE_BYTES:
                 rest, skipping = b"", True
             if skipping or max(map(len, lines), default=0) > MAX_LINE_BYTES:

@@ -76,8 +76,10 @@ class Follower:
             following = self._slice_after(number)
             version = self._data.version(self.stream.file_at(self.cursor.tail))
             try:
-                if version and version != self._version and not (yield from self._read_slice(version)):
-                    return
+                if version and version != self._version:
+                    if not (yield from self._read_slice(version)):
+                        return
+                    self._note_if_closed()
             except FileNotFoundError:
                 version = None
             if following is None:
@@ -90,11 +92,10 @@ class Follower:
 
     def check_doubts(self) -> None:
         """Look again at what may have changed without a sign."""
-        offset = self.cursor.end & OFFSET_MASK
-        if self._version and self._version.size > offset:
+        if self._version and self._version.size > self.cursor.end & OFFSET_MASK:
             self._version = None
-        elif not self.cursor.closed and closed_size(self._data, self.stream.file_at(self.cursor.end)) == offset:
-            self.cursor = replace(self.cursor, closed=True)
+        else:
+            self._note_if_closed()
         for start, end in self.cursor.doubts:
             numbers, first = self.stream.slices, self.stream.slice_of(start)
             for number in numbers[
@@ -108,6 +109,12 @@ class Follower:
                 was_missing = self.stream.slice_of(end) > first
                 if arrived if was_missing else arrived.strip(b"\0"):
                     raise Rewritten(f"{self.stream.file_at(place)} was filled in after it had been passed")
+
+    def _note_if_closed(self) -> None:
+        """The marker is deleted with its slice, and then only this tells that nothing was missed."""
+        end = self.cursor.end
+        if not self.cursor.closed and closed_size(self._data, self.stream.file_at(end)) == end & OFFSET_MASK:
+            self.cursor = replace(self.cursor, closed=True)
 
     def _slice_after(self, number: int) -> int | None:
         numbers = self.stream.slices

@@ -40,6 +40,16 @@ def list_slices(data: Folder) -> Listing:
     return Listing(in_order, [name for _, name in sorted(dictionaries)], unknown, sorted(not_plain))
 
 
+def is_stream(name: str) -> bool:
+    found = _SLICE.fullmatch(f"{name}.slice_0")
+    return found is not None and found[2] in KINDS
+
+
+def is_dictionary(name: str) -> bool:
+    found = _SLICE.fullmatch(name)
+    return found is not None and found[2] in _DICTIONARIES
+
+
 def signature(host: Folder) -> tuple[int, int]:
     """A number that changes when anything is added to a capture, and when it was last written, in Unix nanoseconds."""
     with host.enter("data") as data:
