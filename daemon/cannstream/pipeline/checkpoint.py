@@ -7,6 +7,7 @@ migration.
 
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ from cannstream.capture.edges import OpenEdges
 from cannstream.capture.follow import Cursor
 from cannstream.capture.index import Block
 from cannstream.capture.info import CaptureInfo, Clock
+from cannstream.capture.slices import is_dictionary, is_stream
+from cannstream.capture.stream import BLOCK_BYTES
 
 FORMAT_VERSION = 1
 _MAGIC = b"CNSK"
@@ -104,6 +107,34 @@ def load(data: bytes) -> Checkpoint:
     if zlib.crc32(body).to_bytes(4, "little") != data[_HEAD_BYTES - 4 : _HEAD_BYTES]:
         raise CheckpointError("its checksum is wrong")
     try:
-        return msgspec.msgpack.decode(body, type=Checkpoint)
+        checkpoint = msgspec.msgpack.decode(body, type=Checkpoint)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise CheckpointError(f"it is malformed: {error}") from None
+    if not all(_soundness(checkpoint.reading, checkpoint.publishing)):
+        raise CheckpointError("it holds values that no capture can give")
+    return checkpoint
+
+
+def _soundness(reading: Reading, publishing: Publishing) -> Iterator[bool]:
+    """What resuming relies on, so that a checkpoint that would fail each time costs a reread instead."""
+    clock, marks, wants = reading.clock, [stamp for stamp, _ in publishing.marks], publishing.wants
+    yield 0 < clock.tick_ns <= 10_000 and -(2**62) < clock.anchor_ns < 3 * 2**61
+    yield marks[:1] == [0] and marks == sorted(set(marks)) and marks[-1] <= publishing.published
+    yield _in_range(clock.anchor_stamp, publishing.published, publishing.deleted_until, publishing.counted_until)
+    yield all(0 < first <= last <= publishing.published for first, last, _ in publishing.redo)
+    yield all(0 <= count < 2**62 for _, counts in publishing.marks for count in counts.values())
+    yield all(0 <= count < 2**62 for count in reading.folded_flips.values())
+    yield all(_in_range(*flip) for flips in reading.flips.values() for flip in flips)
+    yield all(_in_range(*stamps) for stamps in wants.names.values())
+    yield all(is_dictionary(name) and _in_range(at.offset, at.taken) for name, at in reading.bookmarks.items())
+    for name, (cursor, extents) in reading.streams.items():
+        yield is_stream(name) and _in_range(cursor.tail, cursor.end) and 0 <= cursor.end - cursor.tail <= BLOCK_BYTES
+        yield all(_in_range(*doubt) and doubt[0] <= doubt[1] for doubt in cursor.doubts)
+        yield _in_range(cursor.repairs, cursor.damaged_bytes)
+        yield all(_in_range(*block) and block.start < block.end <= cursor.tail for block, _ in extents)
+        for edges in (cursor.open_edges, *(carried for _, carried in extents)):
+            yield all(_in_range(*edge) for edge in edges.values())
+
+
+def _in_range(*numbers: int) -> bool:
+    return min(numbers) >= 0 and max(numbers) < 2**63
