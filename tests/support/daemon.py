@@ -4,8 +4,11 @@ import re
 import subprocess
 import time
 from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import urlopen
 
 from support.command import COMMAND, environment
+from support.scrapes import samples
 
 PATIENCE_SECONDS = 90
 
@@ -82,6 +85,33 @@ class Daemon:
         """The whole lines in `out` so far."""
         written = self.out.read_bytes() if self.out.exists() else b""
         return written[: written.rfind(b"\n") + 1]
+
+    def scrape(self):
+        with urlopen(f"{self.url}/metrics", timeout=PATIENCE_SECONDS) as answer:
+            return answer.read()
+
+    def metric(self, name, **labels):
+        """The sum of the series of `cannstream_<name>` that have these labels."""
+        named = (sample for sample in samples(self.scrape()) if sample.name == f"cannstream_{name}")
+        return sum(sample.value for sample in named if labels.items() <= sample.labels.items())
+
+    def probe(self, path):
+        """The status and the text of /readyz or /healthz."""
+        try:
+            answer = urlopen(self.url + path, timeout=PATIENCE_SECONDS)
+        except HTTPError as error:
+            answer = error
+        with answer:
+            return answer.status, answer.read().decode()
+
+    def until_delivered(self, captures=1):
+        """Wait until this many captures have finished, and the sink has acknowledged all."""
+
+        def delivered():
+            assert self.metric("captures", state="finished") == captures
+            assert self.metric("sink_pending_bytes") == 0
+
+        self.eventually(delivered)
 
     def eventually(self, assertion, seconds=PATIENCE_SECONDS, pause=0.3):
         """Call `assertion` until it passes, and return what it returns. The daemon must be running all the while."""

@@ -25,6 +25,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
 POM = Path(__file__).with_name("kafka-pom.xml")
@@ -193,6 +194,26 @@ class Broker:
 
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(asyncio.run, run()).result()
+
+    def lines(self, topic):
+        """The messages so far of a topic with one partition, a line each, read through none of cannstream's code."""
+
+        async def read():
+            found, partition = [], TopicPartition(topic, 0)
+            async with asyncio.timeout(START_SECONDS), AIOKafkaConsumer(bootstrap_servers=self.server) as consumer:
+                consumer.assign([partition])
+                await consumer.seek_to_beginning()
+                end = (await consumer.end_offsets([partition]))[partition]
+                while len(found) < end:
+                    messages = await consumer.getmany(timeout_ms=200)
+                    found += [message.value + b"\n" for message in messages.get(partition, [])]
+            return b"".join(found)
+
+        return asyncio.run(read())
+
+    def stored_bytes(self, topic):
+        """Can be asked while the broker is down."""
+        return sum(path.stat().st_size for path in self.folder.glob(f"data/{topic}-*/*.log"))
 
     def console_consume(self, topic, messages, *properties):
         """The first lines that Kafka's own console consumer prints. Properties are such as "print.key=true"."""
