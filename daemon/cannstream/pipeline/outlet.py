@@ -10,7 +10,7 @@ from cannstream.events.table import Fields, Table
 from cannstream.metrics.progress import Totals
 from cannstream.pipeline.options import EventOptions
 from cannstream.pipeline.revisions import Revisions
-from cannstream.sinks.base import Parcel, Sink
+from cannstream.sinks.base import Oversize, Parcel, Sink
 
 _OBSERVED_TYPES = ("task", "hccl_op", ACL_CALLS)
 
@@ -33,7 +33,7 @@ class Outlet:
         self.totals = delivery.totals
         # What is worked out: metrics count what is not sent, too.
         self.types = frozenset((*options.types, *(_OBSERVED_TYPES if observe else ())))
-        self._delivery, self._observe = delivery, observe
+        self._delivery, self._capture_id, self._observe = delivery, capture_id, observe
         self._encoder = Encoder(options.encoding, capture_id, options.node, name, options.labels)
         self._key = f"{options.node}/{name}".encode()
 
@@ -64,12 +64,30 @@ class Outlet:
                 "capture"
             ] += 1
             event = self._encoder.single("capture", suffix, self._delivery.revisions.next(), fields)
-            self._delivery.sink.send(Parcel("capture", self._key, [event]))
+            self._delivery.sink.send(Parcel("capture", self._key, [event], self._lost_as_oversize))
+
+    def _lost_as_oversize(self, dropped: Oversize) -> Parcel | None:
+        """Its id comes from the dropped event's, so a drop that a restart repeats is still one loss to a consumer."""
+        self.totals.losses["limit"] += 1
+        if not self._is_sent("capture", 1):
+            return None
+        self.totals.events["capture"] += 1
+        suffix = f"lost-limit-event-{dropped.id.removeprefix(f'{self._capture_id}-')}"
+        fields: Fields = {
+            "time_ns": dropped.time_ns,
+            "state": "lost",
+            "capture_id": self._capture_id,
+            "reason": "limit",
+            "detail": f"Event {dropped.id} was dropped, since its {dropped.bytes:,} bytes are too many for a message.",
+        }
+        notice = self._encoder.single("capture", suffix, self._delivery.revisions.next(), fields)
+        # With no `on_oversize`, or labels that make every event too large would make notices without end.
+        return Parcel("capture", self._key, [notice])
 
     def _is_sent(self, event_type: str, count: int) -> bool:
         return count > 0 and event_type in self._delivery.options.types
 
     def _send(self, event_type: str, slabs: Iterator[list[bytes]]) -> Iterator[None]:
         for events in slabs:
-            self._delivery.sink.send(Parcel(event_type, self._key, events))
+            self._delivery.sink.send(Parcel(event_type, self._key, events, self._lost_as_oversize))
             yield

@@ -18,12 +18,23 @@ class PipeClosed(SinkError):
 
 
 @dataclass(frozen=True, slots=True)
+class Oversize:
+    """An event that a sink had to drop."""
+
+    id: str
+    time_ns: int
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class Parcel:
     """Encoded events of one type from one capture. JSON events have no line end."""
 
     type: str
     key: bytes
     events: list[bytes]
+    # Gives what to send in place of an event that is too large. This parcel is acknowledged only once that is.
+    on_oversize: "Callable[[Oversize], Parcel | None] | None" = None
 
 
 @dataclass(slots=True)

@@ -19,7 +19,7 @@ import uvloop
 from cannstream.events.broker import SMALLEST_MESSAGE_LIMIT, Address, BrokerError, KafkaOptions, connection_arguments
 from cannstream.events.topic import survey
 from cannstream.sinks.backlog import ROUND_BYTES, Backlog, Batch
-from cannstream.sinks.base import Parcel
+from cannstream.sinks.base import Oversize, Parcel
 from cannstream.sinks.producer import Disconnected, Producer, TooLarge
 from cannstream.sinks.queued import QueuedSink, Receipt
 
@@ -80,19 +80,23 @@ class KafkaSink(QueuedSink):
         for part in parts:
             self._settle(*part)
 
-    def _dropped(self, receipt: Receipt, event: bytes, limit: str) -> None:
+    def _dropped(self, parcel: Parcel, receipt: Receipt, event: bytes, limit: str) -> None:
+        oversize = self._describe(event)
         self.stats.oversize_events += 1
         now, logged_at = time.monotonic(), self._oversize_logged_at
         if len(logged_at) < _OVERSIZE_LOGS_A_MINUTE or now - logged_at[0] > 60:
             logged_at.append(now)
-            log.error("dropped event %s: its %d bytes are over %s", self._id_of(event), len(event), limit)
+            log.error("dropped event %s: its %d bytes are over %s", oversize.id, len(event), limit)
+        if parcel.on_oversize and (notice := parcel.on_oversize(oversize)):
+            self._extend(receipt, notice)
         self._settle(receipt, 1, len(event), delivered=False)
 
-    def _id_of(self, event: bytes) -> str:
+    def _describe(self, event: bytes) -> Oversize:
         try:
-            return str((orjson.loads(event) if self._encoding == "json" else msgpack.unpackb(event))["id"])
+            fields = orjson.loads(event) if self._encoding == "json" else msgpack.unpackb(event)
+            return Oversize(str(fields["id"]), fields.get("time_ns", 0), len(event))
         except (ValueError, LookupError, TypeError):
-            return "without an id"
+            return Oversize("without an id", 0, len(event))
 
     # The rest runs in the thread.
 
@@ -192,6 +196,6 @@ class KafkaSink(QueuedSink):
         return limit if time.monotonic() < until else min(self._options.max_message_bytes, ROUND_BYTES)
 
     def _drop(self, batch: Batch, limit: str) -> None:
-        [(_, [event])] = batch.parts
+        [(waiting, [event])] = batch.parts
         [(receipt, _, _)] = self._backlog.confirm(batch)
-        self._tell(self._dropped, receipt, event, limit)
+        self._tell(self._dropped, waiting.parcel, receipt, event, limit)

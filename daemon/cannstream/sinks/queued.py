@@ -82,6 +82,14 @@ class QueuedSink(Sink):
             await self._changed.wait()
             self._raise_if_failed()
 
+    def _extend(self, receipt: Receipt, parcel: Parcel) -> None:
+        """Deliver one more parcel before this receipt is acknowledged."""
+        size = sum(map(len, parcel.events))
+        receipt.events += len(parcel.events)
+        receipt.bytes += size
+        self.stats.pending_bytes += size
+        self._enqueue(parcel, receipt)
+
     def _settle(self, receipt: Receipt, events: int, size: int, delivered: bool = True) -> None:
         receipt.events -= events
         receipt.bytes -= size
