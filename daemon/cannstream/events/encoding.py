@@ -4,6 +4,7 @@ Each form is encoded once, by the library, into the runs of bytes that lie betwe
 one call. An event is then a single join of bytes that already exist.
 """
 
+import secrets
 from abc import ABC, abstractmethod
 from binascii import hexlify
 from collections.abc import Callable, Iterator
@@ -25,6 +26,8 @@ Cells = bytes | list[bytes]
 
 _ID_LETTERS = {"task": "t", "hccl_op": "h", "fusion_op": "f", "api": "a"}
 _KEY_DIGITS = 2 * KEY.itemsize
+# Stands for a slot while a form is encoded. It never leaves the process, so no user's text can imitate it.
+_MARK = secrets.token_hex(15)
 _SMALL = 1 << 16
 _PARCEL_BYTES = 2 << 20
 # Long names must not fill the memory: with one table's templates, or with those that caches keep.
@@ -36,7 +39,6 @@ class Encoding(ABC):
     name: str
     colon: bytes
     comma: bytes
-    close_map: bytes
 
     @abstractmethod
     def dump(self, value: Any) -> bytes: ...
@@ -50,6 +52,27 @@ class Encoding(ABC):
 
     @abstractmethod
     def _large_numbers(self, column: Ints) -> list[bytes]: ...
+
+    def runs(self, fields: Fields, columns: tuple[str, ...]) -> list[bytes]:
+        """The bytes before each column's slot, empty where there is none, and then those after the last."""
+        slots: list[int] = []
+
+        def mark(slot: Slot) -> str:
+            slots.append(columns.index(slot.column))
+            return _MARK
+
+        *leads, tail = self._dump_marked(fields, mark)[len(self.open_map(len(fields))) :].split(self._mark)
+        runs = [b""] * len(columns) + [tail]
+        for column, lead in zip(slots, leads, strict=True):
+            runs[column] = lead
+        return runs
+
+    @abstractmethod
+    def _dump_marked(self, fields: Fields, mark: Callable[[Slot], str]) -> bytes: ...
+
+    @cached_property
+    def _mark(self) -> bytes:
+        return self.dump(_MARK)
 
     def numbers(self, column: Ints) -> Cells:
         lowest, highest = int(column.min()), int(column.max())
@@ -69,11 +92,14 @@ class Encoding(ABC):
 
 
 class Json(Encoding):
-    name, colon, comma, close_map = "json", b":", b",", b"}"
+    name, colon, comma = "json", b":", b","
 
     def dump(self, value: Any) -> bytes:
         # What orjson returns holds on to a buffer of kilobytes, which a copy lets go.
         return bytes(memoryview(orjson.dumps(value)))
+
+    def _dump_marked(self, fields: Fields, mark: Callable[[Slot], str]) -> bytes:
+        return orjson.dumps(fields, mark, orjson.OPT_PASSTHROUGH_DATACLASS)
 
     def open_map(self, size: int) -> bytes:
         return b"{"
@@ -94,7 +120,7 @@ class Json(Encoding):
 
 
 class MessagePack(Encoding):
-    name, colon, comma, close_map = "msgpack", b"", b"", b""
+    name, colon, comma = "msgpack", b"", b""
     _INT64 = 0xD3
 
     def __init__(self) -> None:
@@ -102,6 +128,10 @@ class MessagePack(Encoding):
 
     def dump(self, value: Any) -> bytes:
         packed: bytes = self._packer.pack(value)
+        return packed
+
+    def _dump_marked(self, fields: Fields, mark: Callable[[Slot], str]) -> bytes:
+        packed: bytes = msgpack.packb(fields, default=mark, buf_size=1024)
         return packed
 
     def open_map(self, size: int) -> bytes:
@@ -122,7 +152,6 @@ ENCODINGS = {encoding.name: encoding for encoding in (Json(), MessagePack())}
 
 
 class _Template(NamedTuple):
-    # The bytes before each column's cell, empty where the form has no slot for it, and then the bytes after the last.
     runs: tuple[bytes, ...]
     size: int
 
@@ -217,27 +246,11 @@ class Encoder:
     def _template(self, columns: tuple[str, ...], form: Form) -> _Template:
         template: _Template | None = form.derived.get(self._encoding.name)
         if template is None:
-            runs = [b""]
-            self._write(form.fields, columns, runs)
-            runs[-1:] = [b""] * (len(columns) + 1 - len(runs)) + [runs[-1] + self._encoding.close_map]
+            runs = self._encoding.runs(form.fields, columns)
             template = _Template(tuple(runs), sum(map(len, runs)) + 400)
             if template.size <= _MAX_KEPT_BYTES:
                 form.derived[self._encoding.name] = template
         return template
-
-    def _write(self, fields: Fields, columns: tuple[str, ...], runs: list[bytes]) -> None:
-        encoding = self._encoding
-        for position, (name, value) in enumerate(fields.items()):
-            runs[-1] += (encoding.comma if position else b"") + self._name(name)
-            if isinstance(value, Slot):
-                skipped = columns.index(value.column, len(runs) - 1) + 1 - len(runs)
-                runs[-1:] = [*[b""] * skipped, runs[-1], b""]
-            elif isinstance(value, dict):
-                runs[-1] += encoding.open_map(len(value))
-                self._write(value, columns, runs)
-                runs[-1] += encoding.close_map
-            else:
-                runs[-1] += encoding.dump(value)
 
     def _name(self, name: str) -> bytes:
         return self._encoding.dump(name) + self._encoding.colon
