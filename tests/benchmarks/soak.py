@@ -117,9 +117,8 @@ def scale(scratch, options):
             check=True,
         )
         usages.append(measure([sys.executable, "-m", "cannstream", "replay", target, "--sink", "/dev/null"]))
-        print(
-            f"{rounds * STEPS_IN_A_ROUND:>7,} steps: {usages[-1].cpu_seconds:.1f} CPU s, {usages[-1].peak_bytes / 1e6:.0f} MB"
-        )
+        _, seconds, peak = usages[-1]
+        print(f"{rounds * STEPS_IN_A_ROUND:>7,} steps: {seconds:.1f} CPU s, {peak / 1e6:.0f} MB")
         shutil.rmtree(target)
     small, large = usages
     print(f"Ratios: time {large.cpu_seconds / small.cpu_seconds:.1f}, memory {large.peak_bytes / small.peak_bytes:.2f}")

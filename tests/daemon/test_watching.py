@@ -99,3 +99,28 @@ def test_a_capture_deleted_while_the_daemon_is_down_is_ended_and_forgotten(tmp_p
             assert not list(daemon.state.glob("*.checkpoint"))
 
         daemon.eventually(forgotten)
+
+
+def test_zeros_that_are_filled_in_after_the_end_are_read(tmp_path):
+    with CaptureWriter(tmp_path / "PROF", slice_bytes=640) as capture:
+        for number in range(20):
+            launch(capture, number)
+    first = capture.path / "host/data/aging.compact.task_track.slice_0"
+    whole = first.read_bytes()
+    first.write_bytes(whole[:128] + bytes(128) + whole[256:])
+    with Daemon(tmp_path) as daemon:
+        capture.path.rename(daemon.watched / "PROF")
+        until_states(daemon, "began", "lost", "ended")
+        with (daemon.watched / first.relative_to(tmp_path)).open("r+b") as file:
+            file.write(whole)
+        until_tasks(daemon, 20)
+        until_states(daemon, "began", "ended")
+
+
+def test_a_capture_deleted_before_its_end_reports_that_records_may_be_lost(tmp_path):
+    with Daemon(tmp_path) as daemon:
+        capture = CaptureWriter(daemon.watched / "PROF")
+        launch(capture, 0)
+        until_tasks(daemon, 1)
+        shutil.rmtree(capture.path)
+        until_states(daemon, "began", "lost", "ended")

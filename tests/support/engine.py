@@ -107,9 +107,9 @@ class Live(Collected):
             while self.engine.published < (until := newest if limit is None else min(limit, newest)):
                 yield from self.engine.advance(until)
             self.engine.report_losses()
-        except Rewritten:
+        except Rewritten as cause:
             self.rereads += 1
-            self.saved = checkpoint.dump(self.engine.from_the_start())
+            self.saved = checkpoint.dump(self.engine.from_the_start(cause))
             self.crash()
             yield from self.steps(limit, finished=finished)
 

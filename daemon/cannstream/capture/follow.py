@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from cannstream.capture.decode import Decoded
 from cannstream.capture.edges import OpenEdges
 from cannstream.capture.folder import Folder, Version
-from cannstream.capture.losses import Loss, Rewritten
+from cannstream.capture.losses import FilledIn, Loss, Rewritten
 from cannstream.capture.records import OFFSET_MASK, Records
 from cannstream.capture.slices import closed_size
 from cannstream.capture.stream import BLOCK_BYTES, MAX_SLICE_BYTES, Stream, block_of, cut_block
@@ -108,7 +108,7 @@ class Follower:
                     continue
                 was_missing = self.stream.slice_of(end) > first
                 if arrived if was_missing else arrived.strip(b"\0"):
-                    raise Rewritten(f"{self.stream.file_at(place)} was filled in after it had been passed")
+                    raise FilledIn(f"{self.stream.file_at(place)} was filled in after it had been passed")
 
     def _note_if_closed(self) -> None:
         """The marker is deleted with its slice, and then only this tells that nothing was missed."""

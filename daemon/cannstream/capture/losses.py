@@ -19,8 +19,19 @@ class Loss:
     stamps: tuple[int, int] | None = None
 
 
+GONE_BEFORE_ITS_END = Loss(
+    "deleted",
+    "capture",
+    "The capture left the watched folders before it was seen to end, so its last records may be lost.",
+)
+
+
 class Rewritten(Exception):
     """What was already read has changed, so the capture must be read again from its start."""
+
+
+class FilledIn(Rewritten):
+    """Only by bytes that were missing. Nothing that was read is gone."""
 
 
 class SliceGone(Exception):

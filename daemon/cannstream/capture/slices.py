@@ -54,8 +54,8 @@ def signature(host: Folder) -> tuple[int, int]:
     """A number that changes when anything is added to a capture, and when it was last written, in Unix nanoseconds."""
     with host.enter("data") as data:
         listing = list_slices(data)
-        last_slices = (f"{stream}.slice_{numbers[-1]}" for stream, numbers in sorted(listing.streams.items()))
-        versions = [data.version(name) for name in (*last_slices, *listing.dictionaries)]
+        slices = (f"{stream}.slice_{n}" for stream, numbers in sorted(listing.streams.items()) for n in numbers)
+        versions = [data.version(name) for name in (*slices, *listing.dictionaries)]
         versions += map(host.version, ("info.json", "sample.json", "start_info", "end_info"))
         written_ns = max([data.status().st_ctime_ns, *(version.modified_ns for version in versions if version)])
     facts = (sorted(listing.streams.items()), [version and tuple(version) for version in versions])

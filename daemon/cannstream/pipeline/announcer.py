@@ -13,6 +13,7 @@ from cannstream.pipeline.outlet import Outlet
 
 log = logging.getLogger(__name__)
 
+REWRITTEN = "rewritten"
 _REMEMBERED_LOSSES = 64
 _LOGGED_LOSSES = 20
 
@@ -61,8 +62,10 @@ class Announcer:
         self._withdraw("ended", clock)
 
     def withdraw_losses(self, clock: Clock) -> None:
+        """Those that a second reading will find again, if they still hold."""
         for suffix in self._losses():
-            self._withdraw(suffix, clock)
+            if not suffix.endswith(REWRITTEN):
+                self._withdraw(suffix, clock)
 
     def _losses(self) -> list[str]:
         return [suffix for suffix in self.announced if suffix.startswith("lost-")]

@@ -11,9 +11,9 @@ from dataclasses import replace
 from cannstream.capture.folder import Folder
 from cannstream.capture.index import Block
 from cannstream.capture.info import CaptureInfo, Clock
-from cannstream.capture.losses import Loss
+from cannstream.capture.losses import FilledIn, Loss, Rewritten
 from cannstream.events.table import Table
-from cannstream.pipeline.announcer import Announcer
+from cannstream.pipeline.announcer import REWRITTEN, Announcer
 from cannstream.pipeline.checkpoint import Checkpoint
 from cannstream.pipeline.intake import Intake
 from cannstream.pipeline.outlet import Delivery, Outlet
@@ -116,8 +116,11 @@ class Engine:
             self._saved, reading=reading, publishing=self._publisher.state(), announced=said, finished=finished
         )
 
-    def from_the_start(self) -> Checkpoint:
+    def from_the_start(self, cause: Rewritten) -> Checkpoint:
         self.announcer.withdraw_losses(self.clock)
+        if not isinstance(cause, FilledIn):
+            detail = f"{cause}, so events that were sent from it may no longer be in the capture."
+            self.announcer.lost(Loss("damaged", REWRITTEN, detail), self.clock)
         publishing = self._publisher.state() if self._publisher else self._saved.publishing
         return replace(self._saved, publishing=publishing, announced=self.announcer.announced).rewound(self._info)
 

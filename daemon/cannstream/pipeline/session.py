@@ -8,6 +8,7 @@ from itertools import chain
 
 from cannstream.capture.folder import Folder, Version
 from cannstream.capture.info import CaptureInfo, read_clock, read_end_ns
+from cannstream.capture.losses import GONE_BEFORE_ITS_END
 from cannstream.capture.slices import signature
 from cannstream.metrics.progress import Backlog
 from cannstream.metrics.registry import CaptureMetrics
@@ -21,6 +22,8 @@ from cannstream.pipeline.pace import PATIENCE_SECONDS, Pace
 CLOCK_WAIT_SECONDS = 5.0
 # How long a detail has to find its span before it counts as an orphan.
 ORPHAN_SECONDS = 2.0
+# A busy capture that is asked to make room may stay open for this long.
+_FAIR_STAY_SECONDS = 10.0
 _TURN_SECONDS = 0.02
 _BUSY_POLL_SECONDS = 0.05
 _IDLE_POLL_SECONDS = 0.5
@@ -114,6 +117,8 @@ class Session:
             now = time.monotonic()
             awaits_clock = self._clock.estimated and now < self._opened + CLOCK_WAIT_SECONDS
             if self.deleted:
+                if self._end_ns is None:
+                    engine.files.losses.append(GONE_BEFORE_ITS_END)
                 yield from self._finish(None)
                 return
             if now >= self._next_look or self.draining or awaits_clock or self._is_over():
@@ -121,7 +126,7 @@ class Session:
                 if not self._look_at_controls():
                     return
             over = self._is_over()
-            if over or self.draining or (self.make_room and self.idle):
+            if over or self.draining or (self.make_room and (self.idle or now > self._opened + _FAIR_STAY_SECONDS)):
                 yield from self._finish(signature(self._host)[0], over=over)
                 if self.rest or self.draining:
                     return

@@ -16,7 +16,7 @@ from itertools import count
 from cannstream.capture.discovery import Location
 from cannstream.capture.folder import Folder
 from cannstream.capture.info import CaptureError, read_clock, read_info
-from cannstream.capture.losses import Loss, Rewritten
+from cannstream.capture.losses import GONE_BEFORE_ITS_END, Rewritten
 from cannstream.capture.slices import signature
 from cannstream.metrics.registry import Metrics
 from cannstream.pipeline.announcer import Announcer
@@ -40,6 +40,8 @@ _FORGET_AT_ONCE = 500
 # The longest between two looks.
 _LOOK_SECONDS = {"waiting": 2.0, "unreadable": 30.0, "finished": 300.0}
 _SILENT_LOOK_SECONDS = 5.0
+# Long enough for a waiting capture to take the place first.
+_GIVE_WAY_SECONDS = 2.5
 
 
 @dataclass(eq=False, slots=True)
@@ -120,7 +122,7 @@ class Watchlist:
             raise
         except Rewritten as error:
             log.warning("%s is read again from its start: %s", entry.location.path, error)
-            self._saver.offer(entry.key, session.engine.from_the_start())
+            self._saver.offer(entry.key, session.engine.from_the_start(error))
             self._close(entry, "waiting", save=False, pause=0.5)
         except Exception as error:
             is_expected = isinstance(error, OSError | CaptureError)
@@ -157,8 +159,7 @@ class Watchlist:
         if saved and "began" in saved.announced and "ended" not in saved.announced and saved.capture_id not in others:
             outlet = Outlet(self._delivery, saved.capture_id, saved.name, None)
             announcer, clock = Announcer(outlet, saved.capture_id, saved.name, saved.announced), saved.reading.clock
-            detail = "The capture left the watched folders before it was seen to end, so its last records may be lost."
-            announcer.lost(Loss("deleted", "capture", detail), clock)
+            announcer.lost(GONE_BEFORE_ITS_END, clock)
             announcer.ended(clock.at(saved.publishing.published or clock.anchor_stamp), clean=False)
         self._saver.offer(key, None)
 
@@ -259,7 +260,7 @@ class Watchlist:
         self._expiring[entry.capture_id] = now + self._options.metrics_expiry_seconds
         self._set_state(entry, state)
         if self._entries.get(entry.location) is entry:
-            self._look_in(entry, pause or (0.25 if entry.rest else 0))
+            self._look_in(entry, pause or (0 if not entry.rest else 0.25 if state == "finished" else _GIVE_WAY_SECONDS))
         else:
             self._release(entry)
 
