@@ -86,7 +86,7 @@ class Live(Collected):
 
     def crash(self):
         """Forget all but the last checkpoint."""
-        self.engine = Engine(self._data, self._info, self.delivery, checkpoint.load(self.saved), self._observe)
+        self.engine = Engine(self._data, self._info, self.delivery, checkpoint.load(self.saved), self)
         self._fresh = True
 
     def save(self):
@@ -126,5 +126,8 @@ class Live(Collected):
     def _clock(self):
         return read_clock(self._host, self._info)
 
-    def _observe(self, table):
+    def observe(self, table):
         self.observed[table.type] += len(table)
+
+    def hear(self, event_type, fields, *, is_revision):
+        self.observed[event_type] += not is_revision

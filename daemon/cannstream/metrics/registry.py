@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from cannstream.events.table import EVENT_TYPES, Table
+from cannstream.events.table import EVENT_TYPES, Fields, Table
 from cannstream.metrics import catalog
 from cannstream.metrics.catalog import Spec, check_label_name
 from cannstream.metrics.health import Health, SinkFigures
@@ -43,6 +43,9 @@ class CaptureMetrics:
     def observe(self, table: Table) -> None:
         """Count events. Pass each one once, and never its revisions."""
         self.workload.observe(table)
+
+    def hear(self, event_type: str, fields: Fields, *, is_revision: bool) -> None:
+        """Count what an analyst has said."""
 
 
 class Metrics(Collector):

@@ -78,6 +78,8 @@ class Checkpoint:
     announced: dict[str, int] = field(default_factory=dict)
     # Where all was sent and the capture had ended: its `slices.signature`, and whether it ended cleanly.
     finished: tuple[int, bool] | None = None
+    # Each analyst's own state.
+    analyses: dict[str, bytes] = field(default_factory=dict)
 
     @staticmethod
     def first(name: str, info: CaptureInfo, clock: Clock) -> "Checkpoint":

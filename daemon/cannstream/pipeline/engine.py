@@ -5,18 +5,19 @@ checkpoint. `read` may be run while `catch_up` or `advance` is paused.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 
 from cannstream.capture.folder import Folder
 from cannstream.capture.index import Block
 from cannstream.capture.info import CaptureInfo, Clock
 from cannstream.capture.losses import FilledIn, Loss, Rewritten
-from cannstream.events.table import Table
+from cannstream.findings.analyst import Status, Subject
 from cannstream.pipeline.announcer import REWRITTEN, Announcer
 from cannstream.pipeline.checkpoint import Checkpoint
 from cannstream.pipeline.intake import Intake
-from cannstream.pipeline.outlet import Delivery, Outlet
+from cannstream.pipeline.outlet import Delivery, Observer, Outlet
+from cannstream.pipeline.panel import Panel
 from cannstream.pipeline.publisher import Publisher
 
 
@@ -27,11 +28,12 @@ class Engine:
         info: CaptureInfo,
         delivery: Delivery,
         saved: Checkpoint,
-        observe: Callable[[Table], None] | None = None,
+        observe: Observer | None = None,
     ) -> None:
         capture_id = saved.capture_id
         self._info, self._saved = info, saved
         self._outlet = Outlet(delivery, capture_id, saved.name, observe)
+        self._panel = Panel(self._outlet, Subject(capture_id, info.rank, info.level), saved.analyses)
         self._intake = Intake(data, info, delivery.totals)
         self.files = self._intake.files
         self.announcer = Announcer(self._outlet, capture_id, saved.name, dict(saved.announced))
@@ -70,7 +72,7 @@ class Engine:
     def start(self) -> Iterator[None]:
         """Go back to the checkpoint. Comes before all else."""
         moment = yield from self._intake.restore(self._saved.reading)
-        self._publisher = Publisher(self._outlet, self.files.losses, moment, self._saved.publishing)
+        self._publisher = Publisher(self._outlet, self._panel, self.files.losses, moment, self._saved.publishing)
 
     def read(self, now: float, *, finished: bool) -> Iterator[None]:
         return self._intake.read(now, finished=finished)
@@ -99,9 +101,15 @@ class Engine:
     def count_orphans(self, limit: int) -> Iterator[None]:
         return self._running.count_orphans(limit)
 
+    def tick(self, quiet_seconds: float) -> None:
+        caught_up = not self.has_news and self.published >= self.files.newest_stamp and not self.files.doubting
+        status = Status(caught_up, self.clock.at(self.published or self.clock.anchor_stamp), quiet_seconds)
+        self._panel.ask(lambda analyst: analyst.tick(status))
+
     def end(self, end_ns: int | None) -> None:
         """`end_ns` is from the end marker, if there is one."""
         self.report_losses()
+        self._panel.ask(lambda analyst: analyst.finish(clean=end_ns is not None))
         last_ns = self.clock.at(self.published) if self.published else self.clock.anchor_ns
         self.announcer.ended(last_ns if end_ns is None else end_ns, clean=end_ns is not None)
 
@@ -113,7 +121,12 @@ class Engine:
         reading = self._intake.reading(self._publisher.moment, self.published)
         said = self.announcer.announced
         return replace(
-            self._saved, reading=reading, publishing=self._publisher.state(), announced=said, finished=finished
+            self._saved,
+            reading=reading,
+            publishing=self._publisher.state(),
+            announced=said,
+            finished=finished,
+            analyses=self._panel.state(),
         )
 
     def from_the_start(self, cause: Rewritten) -> Checkpoint:

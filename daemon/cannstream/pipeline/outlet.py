@@ -1,18 +1,27 @@
 """Where one capture's events leave: encodes them, hands them to the sink, and counts them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
+from typing import Protocol
 
 from cannstream.associate.evaluate import ACL_CALLS
 from cannstream.capture.records import Ints, Rows
 from cannstream.events.encoding import Encoder
 from cannstream.events.table import Fields, Table
+from cannstream.findings.analyst import Said
 from cannstream.metrics.progress import Totals
 from cannstream.pipeline.options import EventOptions
 from cannstream.pipeline.revisions import Revisions
 from cannstream.sinks.base import Oversize, Parcel, Sink
 
-_OBSERVED_TYPES = ("task", "hccl_op", ACL_CALLS)
+_OBSERVED_TYPES = ("task", "hccl_op", "run", ACL_CALLS)
+
+
+class Observer(Protocol):
+    def observe(self, table: Table) -> None: ...
+
+    def hear(self, event_type: str, fields: Fields, *, is_revision: bool) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +37,7 @@ class Delivery:
 class Outlet:
     """The methods that take tables yield after each parcel, so that the caller can wait for room."""
 
-    def __init__(self, delivery: Delivery, capture_id: str, name: str, observe: Callable[[Table], None] | None) -> None:
+    def __init__(self, delivery: Delivery, capture_id: str, name: str, observe: Observer | None) -> None:
         options = delivery.options
         self.totals = delivery.totals
         # What is worked out: metrics count what is not sent, too.
@@ -40,7 +49,7 @@ class Outlet:
     def add(self, table: Table) -> Iterator[None]:
         """Events that are sent for the first time."""
         if self._observe and len(table):
-            self._observe(table)
+            self._observe.observe(table)
         if self._is_sent(table.type, len(table)):
             self.totals.events[table.type] += len(table)
             yield from self._send(table.type, self._encoder.table(table, self._delivery.revisions.next()))
@@ -55,6 +64,24 @@ class Outlet:
             self.totals.retractions[event_type] += len(keys)
             rev = self._delivery.revisions.next()
             yield from self._send(event_type, self._encoder.retractions(event_type, keys, times, rev))
+
+    def wants_any(self, event_types: Iterable[str]) -> bool:
+        return self._observe is not None or any(name in self._delivery.options.types for name in event_types)
+
+    def say(self, events: list[Said]) -> None:
+        """What analysts have concluded."""
+        if self._observe:
+            for said in events:
+                self._observe.hear(said.type, said.fields, is_revision=said.is_revision)
+        totals, revisions = self.totals, self._delivery.revisions
+        for event_type, same_type in groupby(events, lambda said: said.type):
+            if self._is_sent(event_type, 1):
+                encoded = []
+                for _, suffix, fields, is_revision in same_type:
+                    counts = totals.revisions if is_revision else totals.events
+                    (totals.retractions if "retracted" in fields else counts)[event_type] += 1
+                    encoded.append(self._encoder.single(event_type, suffix, revisions.next(), fields))
+                self._delivery.sink.send(Parcel(event_type, self._key, encoded, self._lost_as_oversize))
 
     def announce(self, suffix: str, fields: Fields, *, again: bool = False) -> None:
         """One `capture` event."""

@@ -23,10 +23,11 @@ from cannstream.pipeline import windows
 from cannstream.pipeline.checkpoint import Publishing, Redo
 from cannstream.pipeline.intake import Moment
 from cannstream.pipeline.outlet import Outlet
+from cannstream.pipeline.panel import Panel
 
 
 class Publisher:
-    def __init__(self, outlet: Outlet, losses: list[Loss], moment: Moment, saved: Publishing) -> None:
+    def __init__(self, outlet: Outlet, panel: Panel, losses: list[Loss], moment: Moment, saved: Publishing) -> None:
         self.moment, self.published, self.redo = moment, saved.published, saved.redo
         # The last stamp of any slice that the profiler has deleted.
         self.deleted_until = saved.deleted_until
@@ -37,7 +38,7 @@ class Publisher:
         self.unsure_until = 0
         # Ranges whose details had no span when they were sent.
         self.suspected_orphans: list[late.Range] = []
-        self._outlet, self._losses = outlet, losses
+        self._outlet, self._panel, self._losses = outlet, panel, losses
         self._ledger, self._wants = saved.ledger(), saved.wants
         self._former: tuple[Moment, Ledger] | None = None
 
@@ -89,6 +90,7 @@ class Publisher:
         self._ledger.mark(until, counts)
         self._ledger.thin()
         self.published = until
+        self._panel.ask(lambda analyst: analyst.host_events(outcome.tables))
         return True
 
     def count_orphans(self, limit: int) -> Iterator[None]:
@@ -183,15 +185,20 @@ class Publisher:
             if ledger.at(until) is None:
                 ledger.mark(until, sequence.number(groups, before)[1])
         del results
+        late_tables = {}
         for event_type in sorted(new.tables.keys() | old.tables.keys(), reverse=True):
             was, now = old.tables.get(event_type), new.tables.get(event_type)
             added, changed, kept, removed = compare(was, now)
             if now:
-                yield from self._outlet.add(now[added])
+                if len(added):
+                    late_tables[event_type] = now[added]
+                    yield from self._outlet.add(late_tables[event_type])
                 yield from self._outlet.revise(now[np.union1d(changed, kept) if unsure else changed])
             if was:
                 yield from self._outlet.retract(event_type, was.keys[removed], was.numbers("time_ns")[removed])
         yield from self._retract_surplus(new)
+        if late_tables:
+            self._panel.ask(lambda analyst: analyst.late_events(late_tables))
         return until
 
     def _retract_surplus(self, outcome: Outcome) -> Iterator[None]:

@@ -52,7 +52,7 @@ class Session:
         self._controls = _control_versions(host)
         self._host, self._data, self._info = host, host.enter("data"), info
         self._sink, self._metrics, self._options = delivery.sink, metrics, options
-        self.engine = Engine(self._data, info, delivery, saved, metrics.observe)
+        self.engine = Engine(self._data, info, delivery, saved, metrics)
         self.due = self.last_served = self._opened = self._last_arrival = time.monotonic()
         # Set when the session has stopped by itself: with a `rest`, or because its folder was replaced or deleted.
         self.stopped = False
@@ -112,7 +112,7 @@ class Session:
         if not self.deleted:
             # A capture that was left long ago need not wait out its silence again.
             self._last_arrival = time.monotonic() - max(time.time() - signature(self._host)[1] / 1e9, 0)
-        held_until, judged_at, judged_next = 0, 0.0, 0
+        held_until, judged_next, judged_at, ticked_at = 0, 0, 0.0, 0.0
         while True:
             now = time.monotonic()
             awaits_clock = self._clock.estimated and now < self._opened + CLOCK_WAIT_SECONDS
@@ -151,6 +151,9 @@ class Session:
             if now >= judged_at + ORPHAN_SECONDS:
                 yield from engine.count_orphans(judged_next)
                 judged_at, judged_next = now, engine.published
+            if now >= ticked_at + 1:
+                ticked_at = now
+                engine.tick(self.quiet_seconds)
             self.idle = engine.published >= newest and not had_news
             yield None if progressed and engine.published < settled else self._pause()
             yield from self._read()

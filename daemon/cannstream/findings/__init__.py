@@ -1,0 +1,1 @@
+"""Conclusions from events: steps, findings on one node, and findings across ranks."""
