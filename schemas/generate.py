@@ -26,6 +26,8 @@ def value_schema(info: inspect.Type) -> Schema:
             return {"type": "array", "items": value_schema(info.item_type)}
         case inspect.DictType():
             return {"type": "object", "additionalProperties": value_schema(info.value_type)}
+        case inspect.AnyType():
+            return {}
         case inspect.StructType():
             return {
                 "type": "object",

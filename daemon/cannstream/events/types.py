@@ -191,6 +191,33 @@ class ApiEvent(Event, frozen=True, kw_only=True):
     span_type: Annotated[Name, _doc("The name of the span's type, such as launch.")] = None
 
 
+class StepEvent(Event, frozen=True, kw_only=True):
+    """One step of a job, by the host's clock, or the news that its steps cannot be told."""
+
+    source: Annotated[str, _doc("What gave the boundaries: model, marks or pattern. unknown if nothing does.")]
+    index: Annotated[Number, _doc("Its place among the steps found in this capture, from 0.")] = None
+    end_ns: Annotated[Number, _doc("When the next step began, in Unix nanoseconds.")] = None
+    duration_ns: Annotated[Number, _doc("The step time. Absent if source is unknown.")] = None
+    launches: Annotated[Number, _doc("pattern: the kernel launches in the step.")] = None
+
+
+class FindingEvent(Event, frozen=True, kw_only=True):
+    """Something that is wrong or slow, with the evidence and what to do."""
+
+    rule: Annotated[str, _doc("The rule that found it, such as hang or idle_device.")]
+    summary: Annotated[str, _doc("What is wrong, in one sentence for people.")]
+    advice: Annotated[Name, _doc("What to do about it.")] = None
+    evidence: Annotated[dict[str, Any], _doc("The figures and names that it rests on. Each rule has its own.")] = {}
+    state: Annotated[Name, _doc("open, or cleared in a later revision once the fault has ended.")] = None
+    basis: Annotated[Name, _doc("host if it rests on host records, device if on device times.")] = None
+    end_ns: Annotated[Number, _doc("When it ended, or was last seen, in Unix nanoseconds.")] = None
+    job: Annotated[Name, _doc("The job that the ranks belong to.")] = None
+    group: Group = None
+    ranks: Annotated[tuple[int, ...], _doc("The ranks to blame, in the group.")] = ()
+    nodes: Annotated[tuple[str, ...], _doc("The names of the nodes concerned.")] = ()
+    device_id: Device = None
+
+
 class Retraction(Event, frozen=True, kw_only=True):
     """Withdraws an event of any type: forget the lower revisions of this id."""
 
@@ -206,5 +233,7 @@ CLASSES: dict[str, type[Event]] = {
     "hccl_op": HcclOpEvent,
     "fusion_op": FusionOpEvent,
     "capture": CaptureEvent,
+    "step": StepEvent,
+    "finding": FindingEvent,
     "api": ApiEvent,
 }

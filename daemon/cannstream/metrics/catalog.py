@@ -31,6 +31,20 @@ COLLECTIVES = _metric("collectives_total", "capture group op_type", "Collectives
 COLLECTIVE_BYTES = _metric("collective_bytes_total", "capture group op_type", "Payload of the collectives launched.")
 TRANSFERS = _metric("transfers_total", "capture group link transport", "HCCL tasks that move data.")
 TRANSFER_BYTES = _metric("transfer_bytes_total", "capture group link transport", "Bytes that HCCL tasks move.")
+DEVICE_SECONDS = _metric("device_seconds_total", "capture device kind op_type", "Device time of the tasks that ran.")
+DEVICE_OBSERVED = _metric(
+    "device_observed_seconds_total", "capture device", "Time that the device's logs have covered."
+)
+DEVICE_BUSY = _metric("device_busy_seconds_total", "capture device", "Observed time in which any stream was at work.")
+DEVICE_IDLE = _metric("device_idle_seconds_total", "capture device", "Observed time in which no stream was at work.")
+DEVICE_COMMUNICATION = _metric(
+    "device_communication_seconds_total", "capture device", "Observed time in which a collective was running."
+)
+DEVICE_EXPOSED = _metric(
+    "device_exposed_communication_seconds_total", "capture device", "Communication time with no kernel running."
+)
+STEP_SECONDS = _metric("step_seconds", "capture", "Time from the beginning of a step to that of the next.", "histogram")
+FINDINGS = _metric("findings", "capture rule", "Findings that are open.")
 LAG = _metric("lag_seconds", "capture", "Time since the oldest unpublished record was first seen on disk.")
 BACKLOG = _metric("backlog_bytes", "capture", "Bytes on disk whose events are not yet published.")
 

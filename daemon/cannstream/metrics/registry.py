@@ -98,7 +98,7 @@ class Metrics(Collector):
         return generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:
-        families = {spec.name: _family(spec) for spec in catalog.CATALOG if spec is not catalog.PUBLISH_LATENCY}
+        families = {spec.name: _family(spec) for spec in catalog.CATALOG if spec.type != "histogram"}
         for spec, key, value in (*self._capture_samples(), *self._daemon_samples()):
             families[spec.name].add_metric(key, value)
         for family in (*families.values(), self._publish_latency(), *self._process.collect()):
