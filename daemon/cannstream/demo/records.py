@@ -1,4 +1,4 @@
-"""One function for each kind of host record, giving its bytes. No I/O.
+"""One function for each kind of record, giving its bytes. No I/O.
 
 The layouts are stated here afresh, not shared with the reader, so that a slip on one side shows in a test.
 A name is text, which the writer puts in the dictionary, or a bare id, which it does not.
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 MAGIC = 0x5A5A
+DEVICE_MAGIC = 0x6BD3
 NONE = 0xFFFF_FFFF
 NONE_64 = 2**64 - 1
 THREAD = 1000
@@ -275,6 +276,25 @@ def capture_op_info(
     body += struct.pack("<4Q2I", name_id(name), name_id(op_type), attr_hash, 0, hf32, len(tensors)) + b"".join(tensors)
     data = _framed(Level.RUNTIME, 0, thread, stamp, body, 24 + len(body) if variable else 256)
     return Record(f"{'variable' if variable else 'additional'}.capture_op_info", data, (name, op_type))
+
+
+def run_edge(
+    counter: int, task: int, *, end: bool, stream: int = 1, context: int | None = None, entry: int = 0
+) -> bytes:
+    """A device's record of the start or end of a task, or of one context. `entry` is the queue entry type.
+
+    The two ids are written as given. Every chip reads a stream below 2048 plainly; higher bits pick other layouts.
+    """
+    function = (0 if context is None else 0x22) + end
+    return struct.pack("<4HQ2H44x", entry << 10 | function, DEVICE_MAGIC, stream, task, counter, 0, context or 0)
+
+
+def run(begin: int, end: int, task: int, *, stream: int = 1, context: int | None = None, entry: int = 0) -> bytes:
+    """Both edges of a run, one after the other."""
+    return b"".join(
+        run_edge(counter, task, end=ends, stream=stream, context=context, entry=entry)
+        for counter, ends in ((begin, False), (end, True))
+    )
 
 
 def _tensors(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[bytes]:

@@ -6,6 +6,10 @@
 
 Stamps are monotonic nanoseconds, as on a host that states no counter frequency. Records reach the disk at `flush` and
 names at `flush_names`, so the caller decides what trails what.
+
+    capture.device(0).add(run(at + 100, at + 150, 0))
+
+A device's records reach the disk when a burst has gathered, at the device's own `flush`, or at `close`.
 """
 
 import json
@@ -41,6 +45,82 @@ class Process:
     level: int = 1
 
 
+class _Folder:
+    """The control files of the host's or a device's folder. A device's have its number after their names."""
+
+    def __init__(self, path: Path, origin: Origin, suffix: str = "") -> None:
+        path.mkdir(0o750)
+        self.path = path
+        self._origin = origin
+        self._suffix = suffix
+
+    def describe(self, process: Process, devices: list[dict[str, object]]) -> None:
+        info = {
+            "version": "1.0",
+            "platform_version": str(process.platform),
+            "drvVersion": process.driver,
+            "hostname": process.hostname,
+            "pid": str(process.pid),
+            "pid_name": process.name,
+            "rank_id": process.rank,
+            "CPU": [{"Id": 0, "Frequency": ""}],
+            "DeviceInfo": devices,
+        }
+        self.write("info.json", json.dumps(info))
+        self.write("sample.json", json.dumps({"profLevel": f"l{process.level}"}))
+        title = f"Device{devices[0]['id']}" if devices else "Host"
+        self.write(
+            "host_start.log", f"[{title}]\nclock_monotonic_raw: {self._origin.stamp}\ncntvct: 0\ncntvct_diff: 0\n"
+        )
+
+    def moment(self, file: str, key: str, stamp: int) -> None:
+        fields = {"collectionTimeBegin": "", "collectionTimeEnd": "", "clockMonotonicRaw": str(stamp)}
+        self.write(file, json.dumps(fields | {key: str(self._origin.wall_ns(stamp) // 1000)}))
+
+    def write(self, name: str, text: str) -> None:
+        path = self.path / (name if name == "sample.json" else name + self._suffix)
+        append(path, text.encode())
+        mark_done(path)
+
+
+class DeviceWriter:
+    """One device's folder. Its counter runs at `mhz`, and at 1000 it reads the same as the host's stamps."""
+
+    def __init__(self, capture: "CaptureWriter", number: int, mhz: int, burst_bytes: int, slice_bytes: int) -> None:
+        self._mhz = mhz
+        self._burst_bytes = burst_bytes
+        self._name = f"stars_soc.data.{number}"
+        self._gathered = bytearray()
+        self._folder = _Folder(capture.path / f"device_{number}", capture.origin, f".{number}")
+        self.path = self._folder.path
+        self.data = SliceFolder(self.path / "data", slice_bytes)
+        began = capture.origin.stamp
+        cores = {"id": number, "ai_core_num": 24, "aiv_num": 48, "hwts_frequency": str(mhz)}
+        self._folder.describe(capture.process, [cores])
+        self._folder.write("dev_start.log", f"clock_monotonic_raw: {began}\ncntvct: {self.counter(began)}\n")
+        self._folder.moment("start_info", "collectionTimeBegin", began)
+
+    def counter(self, stamp: int) -> int:
+        """What the device's counter reads at a stamp of the host."""
+        return stamp * self._mhz // 1000
+
+    def add(self, *records: bytes) -> None:
+        for record in records:
+            self._gathered += record
+            if len(self._gathered) >= self._burst_bytes:
+                self.flush()
+
+    def flush(self) -> None:
+        self.data.add(self._name, bytes(self._gathered))
+        self._gathered.clear()
+        self.data.flush()
+
+    def close(self, stamp: int) -> None:
+        self.flush()
+        self.data.close_slices()
+        self._folder.moment("end_info", "collectionTimeEnd", stamp)
+
+
 class CaptureWriter:
     def __init__(
         self,
@@ -57,11 +137,12 @@ class CaptureWriter:
         self.process = process or Process()
         self.origin = origin or Origin()
         path.mkdir(0o750, parents=True)
-        (path / "host").mkdir(0o750)
+        self._host = _Folder(path / "host", self.origin)
+        self._devices: dict[int, DeviceWriter] = {}
         self.data = SliceFolder(path / "host" / "data", slice_bytes, storage_limit)
         self._known: set[tuple[str, str]] = set()
         self._unwritten: list[tuple[str, str]] = []
-        self._describe()
+        self._host.describe(self.process, [])
         if start_info:
             self.write_start_info()
 
@@ -80,6 +161,14 @@ class CaptureWriter:
             for kind in record.types:
                 self._define("type_info_dic", f"{kind.level:d}_{kind.number:d}:{kind.name}\n")
 
+    def device(
+        self, number: int = 0, *, mhz: int = 1000, burst_bytes: int = SLICE_BYTES, slice_bytes: int = SLICE_BYTES
+    ) -> DeviceWriter:
+        """The writer of a device's logs. The first call for a number makes its folder, and only its options count."""
+        if number not in self._devices:
+            self._devices[number] = DeviceWriter(self, number, mhz, burst_bytes, slice_bytes)
+        return self._devices[number]
+
     def flush(self) -> None:
         self.data.flush()
 
@@ -91,42 +180,18 @@ class CaptureWriter:
         self.flush()
 
     def write_start_info(self) -> None:
-        self._moment("start_info", "collectionTimeBegin", self.origin.stamp)
+        self._host.moment("start_info", "collectionTimeBegin", self.origin.stamp)
 
     def close(self, stamp: int | None = None) -> None:
         """Stop cleanly at `stamp`, by default a second in. As with the collector, some writes follow the marker."""
-        self._moment("end_info", "collectionTimeEnd", self.origin.stamp + 10**9 if stamp is None else stamp)
+        stamp = self.origin.stamp + 10**9 if stamp is None else stamp
+        self._host.moment("end_info", "collectionTimeEnd", stamp)
         self.flush_names()
         self.data.close_slices()
+        for device in self._devices.values():
+            device.close(stamp)
 
     def _define(self, dictionary: str, line: str) -> None:
         if (dictionary, line) not in self._known:
             self._known.add((dictionary, line))
             self._unwritten.append((dictionary, line))
-
-    def _describe(self) -> None:
-        info = {
-            "version": "1.0",
-            "platform_version": str(self.process.platform),
-            "drvVersion": self.process.driver,
-            "hostname": self.process.hostname,
-            "pid": str(self.process.pid),
-            "pid_name": self.process.name,
-            "rank_id": self.process.rank,
-            "CPU": [{"Id": 0, "Frequency": ""}],
-            "DeviceInfo": [],
-        }
-        self._control("info.json", json.dumps(info))
-        self._control("sample.json", json.dumps({"profLevel": f"l{self.process.level}"}))
-        self._control(
-            "host_start.log", f"[Host]\nclock_monotonic_raw: {self.origin.stamp}\ncntvct: 0\ncntvct_diff: 0\n"
-        )
-
-    def _moment(self, file: str, key: str, stamp: int) -> None:
-        fields = {"collectionTimeBegin": "", "collectionTimeEnd": "", "clockMonotonicRaw": str(stamp)}
-        self._control(file, json.dumps(fields | {key: str(self.origin.wall_ns(stamp) // 1000)}))
-
-    def _control(self, name: str, text: str) -> None:
-        path = self.path / "host" / name
-        append(path, text.encode())
-        mark_done(path)
