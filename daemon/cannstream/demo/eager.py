@@ -3,9 +3,10 @@
 import random
 from collections import Counter
 from collections.abc import Iterator
-from itertools import count
+from dataclasses import replace
 
 from cannstream.demo import records
+from cannstream.demo.devices import Work
 from cannstream.demo.model import STEP, Collective, Copy, Kernel
 from cannstream.demo.records import KERNEL_LAUNCH, LAUNCH, MASTER, NONE, Core, Record, SpanType, TaskType, acl_call
 
@@ -21,6 +22,12 @@ _KERNEL_TASKS = {
 }
 _FP16, _HCCS, _SDMA, _LOCAL = 3, 1, 0, 2
 _HCCS_BYTES_PER_US = 20_000
+_BRIEF_US = 2
+
+_SLOW_START_US, _SLOW_KERNELS = 100_000, 1.5
+_ALLOCATION_US = 6_000
+# Where in a step a rank hangs or differs: the last all-reduce.
+_FAULTY_PLACE = max(place for place, operation in enumerate(STEP) if isinstance(operation, Collective))
 
 
 class EagerRank:
@@ -31,38 +38,50 @@ class EagerRank:
         self.start = start
         # The rank's own clock. A record is due when the real clock has reached the value this has as it is yielded.
         self.now = start
-        # Whether the step's launches are all reported, so that a stop now would cut no operator in two.
-        self.waiting = False
+        # What the latest step gave the device to do.
+        self.work: list[Work] = []
+        self.hung = False
         self._random = random.Random(rank)
         self._submitted: Counter[int] = Counter()
+        self._fault: str | None = None
 
-    def train(self) -> Iterator[Record]:
-        for number in count():
-            yield from self.step(number)
-
-    def step(self, number: int) -> Iterator[Record]:
-        for operation in STEP:
+    def launch_step(self, fault: str | None) -> Iterator[Record]:
+        self.work = []
+        self._fault = fault
+        if fault == "slow":
+            self._spend(_SLOW_START_US)
+        for place, operation in enumerate(STEP):
             self._spend(150)
+            if fault == "hang" and place == _FAULTY_PLACE:
+                self.hung = True
+                return
             match operation:
                 case Kernel():
                     yield from self._kernel(operation)
                 case Copy():
                     yield from self._copy(operation)
+                case Collective() if fault == "mismatch" and place == _FAULTY_PLACE:
+                    yield from self._collective(replace(operation, count=operation.count // 2))
                 case Collective():
                     yield from self._collective(operation)
-        # The host has run ahead, and waits for the device. The collectives keep all ranks in step.
+
+    def synchronize(self, step: int, device_done: int) -> Record:
+        """The host has run ahead, and waits for the device. A healthy step is stretched to `STEP_NS`."""
         begin = self._spend(50)
-        self.now = max(self.now, self.start + (number + 1) * STEP_NS)
-        self.waiting = True
-        yield self._span(acl_call("aclrtSynchronizeStream"), begin)
-        self.waiting = False
+        self.now = max(self.now, device_done, self.start + (step + 1) * STEP_NS)
+        return self._span(acl_call("aclrtSynchronizeStream"), begin)
 
     def _kernel(self, kernel: Kernel) -> Iterator[Record]:
         name = f"{kernel.call}_{kernel.op_type}"
         task_type, blocks = _KERNEL_TASKS[kernel.core]
         mixed = kernel.core == Core.MIX_AIC
+        if self._fault == "idle":
+            begin = self._spend(1)
+            self._spend(_ALLOCATION_US)
+            yield self._span(acl_call("aclrtMalloc"), begin)
         call, node, launch = self._spend(1), self._spend(8), self._spend(3)
-        yield from self._task(task_type, COMPUTE_STREAM, kernel=f"{kernel.op_type}_high_performance")
+        run_us = kernel.run_us * (_SLOW_KERNELS if self._fault == "slow" else 1)
+        yield from self._task(task_type, COMPUTE_STREAM, run_us, kernel=f"{kernel.op_type}_high_performance")
         yield self._span(KERNEL_LAUNCH, launch)
         yield self._span(LAUNCH, node, name)
         yield records.node_basic_info(
@@ -107,7 +126,8 @@ class EagerRank:
             (*transfer, share),
         ):
             begin = self._spend(2)
-            yield from self._task(task_type, HCCL_STREAM)
+            run_us = 1 + size / _HCCS_BYTES_PER_US
+            yield from self._task(task_type, HCCL_STREAM, run_us)
             yield self._span(MASTER, begin, name)
             yield records.hccl_info(
                 self.now,
@@ -117,7 +137,7 @@ class EagerRank:
                 remote_rank=peer,
                 rank_size=self.ranks,
                 notify=records.NONE_64 if size else peer,
-                estimated_us=1 + size / _HCCS_BYTES_PER_US,
+                estimated_us=run_us,
                 size=size,
                 data_type=_FP16 if size else NONE,
                 link=_HCCS if size else NONE,
@@ -125,7 +145,9 @@ class EagerRank:
                 thread=self.thread,
             )
 
-    def _task(self, task_type: TaskType, stream: int, kernel: records.Name = 0) -> Iterator[Record]:
+    def _task(
+        self, task_type: TaskType, stream: int, run_us: float = _BRIEF_US, kernel: records.Name = 0
+    ) -> Iterator[Record]:
         """The task's track record, after a flip if the stream's ids have run out."""
         batch, task = divmod(self._submitted[stream], TASK_IDS)
         self._submitted[stream] += 1
@@ -141,7 +163,9 @@ class EagerRank:
             thread=self.thread,
         )
         if flips:
-            yield from self._task(task_type, stream, kernel)
+            yield from self._task(task_type, stream, run_us, kernel)
+        else:
+            self.work.append(Work(task_type, stream, task, self.now, int(run_us * 1000)))
 
     def _span(self, kind: SpanType, begin: int, item: records.Name = 0) -> Record:
         return records.span(kind, begin, self._spend(2), item, thread=self.thread)

@@ -2,71 +2,116 @@
 
 import asyncio
 import time
+from collections import deque
+from math import inf
 from pathlib import Path
 
+from cannstream.demo.devices import Device, run_together
 from cannstream.demo.eager import STEP_NS, EagerRank
+from cannstream.demo.faults import Fault
+from cannstream.demo.records import Record
 from cannstream.demo.slices import SLICE_BYTES
-from cannstream.demo.writer import CaptureWriter, Origin, Process
+from cannstream.demo.writer import CaptureWriter, DeviceWriter, Origin, Process
 
 TICK_SECONDS = 0.005
 NAMES_EVERY_NS = 1_000_000_000
 STORAGE_LIMIT = 64 << 20
+# About a second's worth. A real collector gathers 2 MiB, for which this small job would need a quarter of a minute.
+BURST_BYTES = 128 << 10
 _FIRST_PID = 41000
 
 
 class _Collector:
-    def __init__(self, rank: EagerRank, writer: CaptureWriter) -> None:
+    """Holds one rank's records, each with the stamp at which it is due, until that time comes."""
+
+    def __init__(self, rank: EagerRank, writer: CaptureWriter, device_writer: DeviceWriter | None) -> None:
         self.rank = rank
+        self.device = Device()
         self.writer = writer
-        self._records = rank.train()
-        self._next = next(self._records)
+        self.host_records: deque[tuple[int, Record]] = deque()
+        self.device_records: deque[tuple[int, bytes]] = deque()
+        self._device_writer = device_writer
         self._names_due = rank.start + NAMES_EVERY_NS
 
     def advance(self, stamp: int) -> None:
-        while self.rank.now <= stamp:
-            self.writer.add(self._next)
-            self._next = next(self._records)
+        while self.host_records and self.host_records[0][0] <= stamp:
+            self.writer.add(self.host_records.popleft()[1])
         self.writer.flush()
+        while self.device_records and self.device_records[0][0] <= stamp:
+            _, record = self.device_records.popleft()
+            if self._device_writer:
+                self._device_writer.add(record)
         if stamp >= self._names_due:
             self.writer.flush_names()
             self._names_due = stamp + NAMES_EVERY_NS
-
-    def stop(self, stamp: int) -> None:
-        self.advance(stamp)
-        self.writer.close(stamp)
 
 
 class Job:
     """One capture for each rank, under `folder`. Old slices are deleted, so it can run for ever."""
 
     def __init__(
-        self, folder: Path, ranks: int, *, slice_bytes: int = SLICE_BYTES, storage_limit: int = STORAGE_LIMIT
+        self,
+        folder: Path,
+        ranks: int,
+        *,
+        device_logs: bool = False,
+        fault: Fault | None = None,
+        slice_bytes: int = SLICE_BYTES,
+        storage_limit: int = STORAGE_LIMIT,
     ) -> None:
         self.origin = Origin(time.monotonic_ns(), time.time_ns() // 1000)
         began = time.strftime("%Y%m%d%H%M%S") + f"{self.origin.wall_us // 1000 % 1000:03}"
+        self._fault = fault
+        self._steps = 0
+        self._next_step_due: float = self.origin.stamp
         self._collectors = []
         for rank in range(ranks):
             pid = _FIRST_PID + rank
             path = folder / f"PROF_000001_{began}_{pid:08}DEMO"
             process = Process(pid, "cannstream-demo", rank=rank)
             writer = CaptureWriter(path, process, self.origin, slice_bytes=slice_bytes, storage_limit=storage_limit)
-            self._collectors.append(_Collector(EagerRank(rank, ranks, pid, self.origin.stamp), writer))
+            device = writer.device(rank, burst_bytes=BURST_BYTES, slice_bytes=slice_bytes) if device_logs else None
+            self._collectors.append(_Collector(EagerRank(rank, ranks, pid, self.origin.stamp), writer, device))
 
     def advance(self, stamp: int) -> None:
         """Write all that is reported up to `stamp`."""
+        while self._next_step_due <= stamp:
+            self._plan_step()
         for collector in self._collectors:
             collector.advance(stamp)
 
     def stop(self, stamp: int) -> None:
+        self.advance(stamp)
         for collector in self._collectors:
-            collector.stop(stamp)
+            collector.writer.close(stamp)
 
     async def run(self, stop: asyncio.Event) -> None:
         """Keep up with the clock until told to stop, then finish the step and end cleanly."""
         stamp = self.origin.stamp
-        while not stop.is_set() or not all(collector.rank.waiting for collector in self._collectors):
+        while not stop.is_set() or any(collector.host_records for collector in self._collectors):
             await asyncio.sleep(TICK_SECONDS)
+            if stop.is_set():
+                self._next_step_due = inf
             # After a pause, such as Ctrl-Z, catch up in small bites that leave the daemon its turns.
             stamp = min(time.monotonic_ns(), stamp + STEP_NS // 5)
             self.advance(stamp)
+        self._next_step_due = inf
         self.stop(stamp)
+
+    def _plan_step(self) -> None:
+        """Work out a whole step ahead of time, since no rank's part of it is known without the others'."""
+        for each in self._collectors:
+            fault = self._fault.at(each.rank.rank, self._steps) if self._fault else None
+            each.host_records.extend((each.rank.now, record) for record in each.rank.launch_step(fault))
+        run_together([each.device for each in self._collectors], [each.rank.work for each in self._collectors])
+        for each in self._collectors:
+            each.device_records.extend(each.device.take_log())
+        if any(each.rank.hung for each in self._collectors):
+            # The others wait for their devices, and a call that does not return leaves no record.
+            self._next_step_due = inf
+            return
+        for each in self._collectors:
+            waited = each.rank.synchronize(self._steps, int(each.device.done))
+            each.host_records.append((each.rank.now, waited))
+        self._steps += 1
+        self._next_step_due = min(each.rank.now for each in self._collectors)

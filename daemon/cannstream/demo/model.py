@@ -1,6 +1,7 @@
 """The simulated model: what one training step of a small transformer asks the runtime to do."""
 
 from dataclasses import dataclass
+from math import prod
 
 from cannstream.demo.records import Core, Tensor
 
@@ -8,6 +9,7 @@ LAYERS = 6
 TOKENS, HIDDEN, INNER = 2048, 4096, 11008
 HOST_TO_DEVICE, DEVICE_TO_HOST = 1, 2
 _FLOAT, _INT64 = 0, 9
+_FLOPS_PER_US, _ELEMENTS_PER_US = 65e6, 100e3
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +19,14 @@ class Kernel:
     core: Core
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+
+    @property
+    def run_us(self) -> float:
+        """Made-up speeds, chosen so that a step's kernels nearly fill the step."""
+        if self.core == Core.AI_CORE:
+            return 2 * prod(self.inputs[0].shape) * self.inputs[1].shape[1] / _FLOPS_PER_US
+        elements = sum(prod(tensor.shape) for tensor in (*self.inputs, *self.outputs))
+        return 10 + elements / _ELEMENTS_PER_US * (6 if self.core == Core.MIX_AIC else 1)
 
 
 @dataclass(frozen=True, slots=True)

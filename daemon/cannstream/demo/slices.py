@@ -71,7 +71,7 @@ class SliceFolder:
         self._write(name, series)
         path = self._slice(name, series)
         mark_done(path)
-        if name.startswith("aging."):
+        if not name.startswith("unaging."):
             self._deletable.append((path, series.size))
         series.number += 1
         series.size = 0

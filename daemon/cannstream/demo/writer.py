@@ -93,7 +93,7 @@ class DeviceWriter:
         self._gathered = bytearray()
         self._folder = _Folder(capture.path / f"device_{number}", capture.origin, f".{number}")
         self.path = self._folder.path
-        self.data = SliceFolder(self.path / "data", slice_bytes)
+        self.data = SliceFolder(self.path / "data", slice_bytes, capture.storage_limit)
         began = capture.origin.stamp
         cores = {"id": number, "ai_core_num": 24, "aiv_num": 48, "hwts_frequency": str(mhz)}
         self._folder.describe(capture.process, [cores])
@@ -136,6 +136,7 @@ class CaptureWriter:
         self.path = path
         self.process = process or Process()
         self.origin = origin or Origin()
+        self.storage_limit = storage_limit
         path.mkdir(0o750, parents=True)
         self._host = _Folder(path / "host", self.origin)
         self._devices: dict[int, DeviceWriter] = {}
