@@ -20,7 +20,7 @@ from pathlib import Path
 from support.corpus import replayed, settled
 from support.daemon import Daemon
 from support.kafka import Broker
-from support.shared import HOST_TYPES, KIT, play
+from support.shared import CHECKED_TYPES, KIT, play
 
 
 @dataclass
@@ -92,7 +92,7 @@ def _assert_flows(broker, topic):
 
 
 def _judge(report, lines, source, expected):
-    command = [sys.executable, KIT / "check.py", expected, "--types", HOST_TYPES]
+    command = [sys.executable, KIT / "check.py", expected, "--types", CHECKED_TYPES]
     checked = subprocess.run(command, input=lines, capture_output=True, check=False)
     report.check_status, report.check_said = checked.returncode, (checked.stdout + checked.stderr).decode().strip()
     got, want = settled(lines), settled(replayed(source))

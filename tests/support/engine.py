@@ -82,10 +82,13 @@ class Live(Collected):
         return self
 
     def __exit__(self, *_):
+        self.engine.close()
         self._folders.close()
 
     def crash(self):
         """Forget all but the last checkpoint."""
+        if hasattr(self, "engine"):
+            self.engine.close()
         self.engine = Engine(self._data, self._info, self.delivery, checkpoint.load(self.saved), self)
         self._fresh = True
 
@@ -106,6 +109,8 @@ class Live(Collected):
             newest = self.engine.files.newest_stamp
             while self.engine.published < (until := newest if limit is None else min(limit, newest)):
                 yield from self.engine.advance(until)
+            while (yield from self.engine.send_runs(flush=finished or limit is None)):
+                yield
             self.engine.report_losses()
         except Rewritten as cause:
             self.rereads += 1

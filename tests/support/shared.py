@@ -10,18 +10,18 @@ SHARED = Path(__file__).resolve().parents[3] / "shared"
 CORPUS = SHARED / "corpus"
 KIT = SHARED / "kit"
 CASES = sorted(path.parent.name for path in CORPUS.glob("*/expected.jsonl.gz"))
-HOST_TYPES = "task,hccl_op,fusion_op"
+CHECKED_TYPES = "task,hccl_op,fusion_op,run"
 
 needs_shared = pytest.mark.skipif(not CASES, reason="the reference captures are not in ../shared")
 
 
-def check(case, json_lines, types=HOST_TYPES):
+def check(case, json_lines, types=CHECKED_TYPES):
     """Compare events with what msprof made of the case."""
     command = [sys.executable, KIT / "check.py", CORPUS / case / "expected.jsonl.gz", "--types", types]
     return subprocess.run(command, input=json_lines, capture_output=True, check=False)
 
 
-def assert_matches(case, json_lines, types=HOST_TYPES):
+def assert_matches(case, json_lines, types=CHECKED_TYPES):
     result = check(case, json_lines, types)
     assert result.returncode == 0, f"{case}: {(result.stdout + result.stderr).decode()}"
 

@@ -30,6 +30,7 @@ class Flip(NamedTuple):
     # The new batch begins after this stamp and place.
     after_stamp: int
     after_place: int
+    destroyed: bool = False
 
 
 def stream_keys(records: Records) -> Ints:
@@ -53,7 +54,17 @@ def flips_in(tracks: Records) -> list[tuple[int, Flip]]:
     flips = tracks.where(tracks["task_type"] == FLIP_TASK)
     columns = (stream_keys(flips), flips["stamp"], flips.places, flips["task"])
     return [
-        (stream, Flip(stamp, place, 0 if word >> 16 == _DESTROYED else word & 0xFFFF, stamp, _LAST_PLACE))
+        (
+            stream,
+            Flip(
+                stamp,
+                place,
+                0 if word >> 16 == _DESTROYED else word & 0xFFFF,
+                stamp,
+                _LAST_PLACE,
+                word >> 16 == _DESTROYED,
+            ),
+        )
         for stream, stamp, place, word in zip(*(column.tolist() for column in columns), strict=True)
     ]
 
@@ -110,7 +121,7 @@ class Batches:
             if ends := list(_ends_of_old_batch(source.fetch("task_track", first + 1, flip.stamp), stream, flip.task)):
                 start = max(ends)
                 break
-        if start == flip[3:]:
+        if start == flip[3:5]:
             return self
         flips = self.flips[stream].copy()
         flips[at] = flip._replace(after_stamp=start[0], after_place=start[1])
@@ -147,7 +158,7 @@ def _passed(flips: list[Flip], stamps: Any, places: Ints) -> Ints:
     """How many of the flips each task comes after."""
     starts, earliest = [], (LAST_STAMP, _LAST_PLACE)
     for flip in reversed(flips):
-        earliest = min(earliest, flip[3:])
+        earliest = min(earliest, flip[3:5])
         starts.append(earliest)
     after_stamps, after_places = np.array(starts[::-1], np.int64).reshape(-1, 2).T
     passed: Ints = np.searchsorted(after_stamps, stamps, "left")

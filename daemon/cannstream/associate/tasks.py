@@ -119,7 +119,16 @@ class TaskBuilder:
         launches = (computes & (numbers == 0)).astype(np.int64)
         node_ns = np.where(api_is_node & self._first_in_node(), ends - begins, 0)
         keys = event_keys(tracks.places[record], tracks["stamp"][record], numbers)
-        return Table("task", keys, forms, columns, {"launches": launches, "launch_ns": launches * node_ns[record]})
+        has_context = np.array(["context_id" in form.fields for form in all_forms])[forms.index]
+        measures = {
+            "launches": launches,
+            "launch_ns": launches * node_ns[record],
+            "stamp": tracks["stamp"][record],
+            "device": tracks["device"].astype(np.int64)[record],
+            "context": np.where(has_context, contexts, NO_ID),
+            "covers_contexts": (~has_context & (numbers > 0) & np.roll(has_context, 1)).astype(np.int64),
+        }
+        return Table("task", keys, forms, columns, measures)
 
     def outside_nodes(self) -> tuple[Ints, Ints, Ints]:
         """The stream, task id and stamp of each kernel that an ACL graph's record could describe."""

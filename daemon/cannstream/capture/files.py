@@ -1,4 +1,4 @@
-"""All the host files of one capture, followed together."""
+"""The files of one data folder, followed together."""
 
 import time
 from collections.abc import Iterator

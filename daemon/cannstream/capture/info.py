@@ -42,6 +42,13 @@ class Clock:
     def at(self, stamp: int) -> int:
         return int(self.wall_ns(np.array([stamp]))[0])
 
+    def stamps_at(self, wall_ns: Ints) -> Ints:
+        ticks: Ints = np.clip((wall_ns - self.anchor_ns) / self.tick_ns, -(2.0**61), 2.0**61).astype(np.int64)
+        return ticks + self.anchor_stamp
+
+    def stamp_at(self, wall_ns: int) -> int:
+        return min(max(self.anchor_stamp + int((wall_ns - self.anchor_ns) / self.tick_ns), 0), 2**63 - 1)
+
 
 @dataclass(frozen=True, slots=True)
 class CaptureInfo:
@@ -69,7 +76,7 @@ class CaptureInfo:
 
     @property
     def max_stamp(self) -> int:
-        return min(self.anchor_stamp + int(_MAX_AGE_NS / self.tick_ns), 2**63 - 2)
+        return max_stamp(self.anchor_stamp, self.tick_ns)
 
     def fingerprint(self, *more: object) -> str:
         """Sixteen hex digits that tell this capture from any other. Stored ids depend on this recipe."""
@@ -80,26 +87,20 @@ class CaptureInfo:
 
 def read_info(host: Folder) -> CaptureInfo:
     info = _required_object(host, "info.json")
-    log = _read(host, "host_start.log")
-    # Only whole lines count: the file may be half written.
-    anchors = {key: int(value) for key, value in re.findall(rb"(\w+): *(\d{1,19})[ \r]*\n", log or b"")}
-    if b"clock_monotonic_raw" not in anchors or b"cntvct" not in anchors:
-        raise CaptureError(
-            f"host/host_start.log {'has no clock anchor' if log is not None else 'is missing or not a plain file'}"
-        )
+    anchors = read_anchors(host, "host_start.log", "host")
     monotonic_ns, megahertz = anchors[b"clock_monotonic_raw"], _megahertz(info)
     anchor_stamp = anchors[b"cntvct"] - anchors.get(b"cntvct_diff", 0) if megahertz else monotonic_ns
     if not (0 <= anchor_stamp < 2**63 and monotonic_ns < 2**61):
         raise CaptureError("host/host_start.log has a clock anchor out of range")
-    sample = _object(_read(host, "sample.json"))
+    sample = read_object(host, "sample.json")
     level = re.fullmatch(r"l(?:evel)?(\d)", str(sample.get("profLevel") or sample.get("prof_level")).lower())
     return CaptureInfo(
         hostname=_text(info.get("hostname")),
-        pid=_number(info.get("pid")),
+        pid=number_in(info.get("pid")),
         process=_text(info.get("pid_name")),
-        rank=_number(info.get("rank_id")),
-        platform=_number(info.get("platform_version")),
-        driver=_number(info.get("drvVersion")),
+        rank=number_in(info.get("rank_id")),
+        platform=number_in(info.get("platform_version")),
+        driver=number_in(info.get("drvVersion")),
         level=int(level[1]) if level else None,
         anchor_stamp=anchor_stamp,
         anchor_monotonic_ns=monotonic_ns,
@@ -110,10 +111,8 @@ def read_info(host: Folder) -> CaptureInfo:
 def read_clock(host: Folder, info: CaptureInfo) -> Clock:
     """From `start_info`. Without it, estimated from `end_info`, or else from when the anchor was written."""
     for name, key in (("start_info", "collectionTimeBegin"), ("end_info", "collectionTimeEnd")):
-        marker = _object(_read(host, name))
-        wall_us, monotonic_ns = _number(marker.get(key)), _number(marker.get("clockMonotonicRaw"))
-        if wall_us is not None and monotonic_ns is not None and wall_us * 1000 < 2**62 and monotonic_ns < 2**61:
-            anchor_ns = info.anchor_monotonic_ns - monotonic_ns + wall_us * 1000
+        if (offset := wall_offset(host, name, key)) is not None:
+            anchor_ns = info.anchor_monotonic_ns + offset
             return Clock(info.anchor_stamp, anchor_ns, info.tick_ns, estimated=name != "start_info")
     log = host.version("host_start.log")
     return Clock(info.anchor_stamp, min(max(log.modified_ns, 0), 2**62) if log else 0, info.tick_ns, estimated=True)
@@ -121,8 +120,36 @@ def read_clock(host: Folder, info: CaptureInfo) -> Clock:
 
 def read_end_ns(host: Folder) -> int | None:
     """When the job stopped profiling, if it did so cleanly."""
-    wall_us = _number(_object(_read(host, "end_info")).get("collectionTimeEnd"))
+    wall_us = number_in(read_object(host, "end_info").get("collectionTimeEnd"))
     return wall_us * 1000 if wall_us is not None and wall_us * 1000 < 2**63 else None
+
+
+def read_anchors(folder: Folder, name: str, where: str) -> dict[bytes, int]:
+    log = _read(folder, name)
+    # Only whole lines count: the file may be half written.
+    anchors = {key: int(value) for key, value in re.findall(rb"(\w+): *(\d{1,19})[ \r]*\n", log or b"")}
+    if b"clock_monotonic_raw" not in anchors or b"cntvct" not in anchors:
+        cause = "is missing or not a plain file" if log is None else "has no clock anchor"
+        raise CaptureError(f"{where}/{name} {cause}")
+    return anchors
+
+
+def wall_offset(folder: Folder, name: str, key: str) -> int | None:
+    """Unix time less monotonic time, by a start or end marker."""
+    marker = read_object(folder, name)
+    wall_us, monotonic_ns = number_in(marker.get(key)), number_in(marker.get("clockMonotonicRaw"))
+    if wall_us is None or monotonic_ns is None or wall_us * 1000 >= 2**62 or monotonic_ns >= 2**61:
+        return None
+    return wall_us * 1000 - monotonic_ns
+
+
+def read_object(folder: Folder, name: str) -> dict[str, Any]:
+    """Empty if the file is missing or is not a JSON object."""
+    return _object(_read(folder, name))
+
+
+def max_stamp(anchor_stamp: int, tick_ns: float) -> int:
+    return min(anchor_stamp + int(_MAX_AGE_NS / tick_ns), 2**63 - 2)
 
 
 def _megahertz(info: dict[str, Any]) -> float | None:
@@ -160,7 +187,7 @@ def _object(data: bytes | None) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _number(value: object) -> int | None:
+def number_in(value: object) -> int | None:
     """Numbers are often written as strings, and as "NA" or -1 for none."""
     digits = re.fullmatch(r"\s*([0-9]{1,18})\s*", str(value))
     return int(digits[1]) if digits else None

@@ -3,12 +3,15 @@
 import re
 import zlib
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 
-from cannstream.capture.folder import Folder
+from cannstream.capture.devices import device_numbers
+from cannstream.capture.folder import Folder, Version
 from cannstream.capture.records import KINDS
 
 _SLICE = re.compile(r"((?:un)?aging\.(\w+\.\w+))\.slice_(0|[1-9][0-9]{0,8})", re.ASCII)
+_DEVICE_SLICE = re.compile(r"(stars_soc\.data\.[0-9]{1,3})\.slice_(0|[1-9][0-9]{0,8})")
 _DICTIONARIES = ("additional.hash_dic", "additional.type_info_dic")
 
 
@@ -27,6 +30,9 @@ def list_slices(data: Folder) -> Listing:
     for name, is_plain in data.entries():
         if name.endswith((".done", ".complete")):
             continue
+        if is_plain and (found := _DEVICE_SLICE.fullmatch(name)):
+            streams[found[1]].append(int(found[2]))
+            continue
         found = _SLICE.fullmatch(name)
         if not found or (found[2] not in KINDS and found[2] not in _DICTIONARIES):
             unknown += 1
@@ -42,7 +48,7 @@ def list_slices(data: Folder) -> Listing:
 
 def is_stream(name: str) -> bool:
     found = _SLICE.fullmatch(f"{name}.slice_0")
-    return found is not None and found[2] in KINDS
+    return found[2] in KINDS if found else bool(_DEVICE_SLICE.fullmatch(f"{name}.slice_0"))
 
 
 def is_dictionary(name: str) -> bool:
@@ -53,13 +59,20 @@ def is_dictionary(name: str) -> bool:
 def signature(host: Folder) -> tuple[int, int]:
     """A number that changes when anything is added to a capture, and when it was last written, in Unix nanoseconds."""
     with host.enter("data") as data:
-        listing = list_slices(data)
-        slices = (f"{stream}.slice_{n}" for stream, numbers in sorted(listing.streams.items()) for n in numbers)
-        versions = [data.version(name) for name in (*slices, *listing.dictionaries)]
-        versions += map(host.version, ("info.json", "sample.json", "start_info", "end_info"))
-        written_ns = max([data.status().st_ctime_ns, *(version.modified_ns for version in versions if version)])
-    facts = (sorted(listing.streams.items()), [version and tuple(version) for version in versions])
-    return zlib.crc32(repr(facts).encode()), written_ns
+        versions, written_ns = _versions(data), data.status().st_ctime_ns
+    versions += [(name, host.version(name)) for name in ("info.json", "sample.json", "start_info", "end_info")]
+    with host.enter("..") as capture:
+        for number in device_numbers(capture):
+            with suppress(OSError), capture.enter(f"device_{number}") as device, device.enter("data") as data:
+                versions += [*_versions(data), ("", device.version(f"start_info.{number}"))]
+    written_ns = max([written_ns, *(version.modified_ns for _, version in versions if version)])
+    return zlib.crc32(repr([(name, version and tuple(version)) for name, version in versions]).encode()), written_ns
+
+
+def _versions(data: Folder) -> list[tuple[str, Version | None]]:
+    listing = list_slices(data)
+    slices = (f"{stream}.slice_{n}" for stream, numbers in sorted(listing.streams.items()) for n in numbers)
+    return [(name, data.version(name)) for name in (*slices, *listing.dictionaries)]
 
 
 def closed_size(data: Folder, name: str) -> int | None:

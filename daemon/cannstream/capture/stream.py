@@ -1,8 +1,10 @@
 """One stream's slices as a log that can be read again by time."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 
 from cannstream.capture.decode import MAX_RECORD_BYTES, Decoded, decode
+from cannstream.capture.device_log import DEVICE_LOG, decode_edges, pair_runs
 from cannstream.capture.edges import OpenEdges, pair
 from cannstream.capture.folder import Folder
 from cannstream.capture.index import Block, Index
@@ -18,8 +20,8 @@ class Stream:
     def __init__(self, name: str, data: Folder, max_stamp: int) -> None:
         self.name = name
         prefix, kind = name.split(".", 1)
-        self.kind = KINDS[kind]
-        self.aging = prefix == "aging"
+        self.kind = DEVICE_LOG if prefix == DEVICE_LOG.tag else KINDS[kind]
+        self.aging = prefix != "unaging"
         self.index = Index()
         # The numbers of the slices on disk, as last listed.
         self.slices: list[int] = []
@@ -41,10 +43,14 @@ class Stream:
         return self._data.read(self.file_at(place), size, place & OFFSET_MASK)
 
     def decode(self, data: bytes, place: int) -> Decoded:
+        if self.kind is DEVICE_LOG:
+            return Decoded(*decode_edges(data, place, self._max_stamp))
         return decode(self.kind, data, place, self._max_stamp)
 
     def whole(self, records: Records, open_edges: OpenEdges) -> tuple[Records, OpenEdges, OpenEdges]:
         """As `edges.pair`, for records of any kind."""
+        if self.kind is DEVICE_LOG:
+            return pair_runs(records, open_edges)
         return pair(records, open_edges) if self.kind.layout is SPAN else (records, {}, {})
 
     def fetch(self, first_stamp: int, last_stamp: int, end: int, start: int = 0) -> Iterator[Records]:
@@ -62,6 +68,12 @@ class Stream:
             run.append(block)
         if run:
             yield self._read_run(run, end)
+
+    def next_blocks(self, start: int) -> list[Block]:
+        """A few megabytes of blocks, from the one that holds this place on."""
+        while (blocks := self.index.overlapping(0, 2**63 - 1, start, 2**63 - 1)) and blocks[0].coarse:
+            self._index_again(blocks[0])
+        return list(takewhile(lambda block: not block.coarse, blocks[: _RUN_BYTES // BLOCK_BYTES]))
 
     def forget(self, start: int, end: int) -> None:
         """Take deleted slices out of the index."""

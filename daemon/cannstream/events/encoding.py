@@ -10,7 +10,7 @@ from binascii import hexlify
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import groupby, islice, repeat
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import msgpack
 import numpy as np
@@ -24,7 +24,7 @@ Objects = NDArray[np.object_]
 # The same bytes for every row, or each row's own.
 Cells = bytes | list[bytes]
 
-_ID_LETTERS = {"task": "t", "hccl_op": "h", "fusion_op": "f", "api": "a"}
+_ID_LETTERS = {"task": "t", "hccl_op": "h", "fusion_op": "f", "api": "a", "run": "r"}
 _KEY_DIGITS = 2 * KEY.itemsize
 # Stands for a slot while a form is encoded. It never leaves the process, so no user's text can imitate it.
 _MARK = secrets.token_hex(15)
@@ -214,8 +214,10 @@ class Encoder:
                 encoded = _within_limit(map(self._piece, pieces.values), len)
                 size += max(map(len, encoded))
                 own = _spread([*encoded, b""], np.where(has_slot, pieces.index, len(encoded)))
+            elif column.dtype == KEY:
+                own = self._task_ids(column, has_slot)
             else:
-                own = self._numbers(column, has_slot)
+                own = self._numbers(cast(Ints, column), has_slot)
             cells += [_spread(list(lead), forms.index), own]
         return [*cells, _spread(list(tails), forms.index)], size
 
@@ -226,6 +228,17 @@ class Encoder:
         cells[has_slot] = np.fromiter(repeat(own) if isinstance(own, bytes) else own, object, has_slot.sum())
         filled: list[bytes] = cells.tolist()
         return filled
+
+    def _task_ids(self, keys: NDArray[Any], has_slot: NDArray[np.bool_]) -> Cells:
+        opening, closing = self._encoding.text_around(f"{self._capture_id}-{_ID_LETTERS['task']}", _KEY_DIGITS)
+        ids = np.empty(len(keys), [("opening", f"S{len(opening)}"), ("key", f"S{_KEY_DIGITS}"), ("closing", "S1")])
+        ids["opening"], ids["closing"] = opening, closing
+        ids["key"] = np.frombuffer(hexlify(keys.tobytes()), f"S{_KEY_DIGITS}")
+        # As text, a cell drops the zeros at its end: all of it where there is no slot.
+        texts = ids.view(f"S{ids.itemsize}")
+        texts[~has_slot] = b""
+        cells: list[bytes] = texts.tolist()
+        return cells
 
     def _piece(self, piece: Piece) -> bytes:
         if piece.encoded is None or piece.encoding != self._encoding.name:

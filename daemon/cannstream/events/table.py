@@ -7,13 +7,13 @@ built and encoded once. What differs from one event to the next is a `Slot` in t
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 VERSION = 1
-EVENT_TYPES = ("task", "hccl_op", "fusion_op", "capture", "step", "finding", "api")
+EVENT_TYPES = ("task", "hccl_op", "fusion_op", "run", "capture", "step", "finding", "api")
 DEFAULT_TYPES = tuple(name for name in EVENT_TYPES if name != "api")
 
 Ints = NDArray[np.int64]
@@ -73,7 +73,8 @@ class Choice(Generic[T]):
         return ((self.values[at], float(sums[at])) for at in np.flatnonzero(counts).tolist())
 
 
-Column = Ints | Choice[Piece]
+# Numbers, shared values, or the keys of task events, which stand for their ids.
+Column = Ints | Choice[Piece] | NDArray[np.void]
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +99,7 @@ class Table:
     def numbers(self, name: str) -> Ints:
         column = self.columns[name]
         assert not isinstance(column, Choice)
-        return column
+        return cast(Ints, column)
 
     def pieces(self, name: str) -> Choice[Piece]:
         column = self.columns[name]

@@ -161,6 +161,21 @@ class FusionOpEvent(Event, frozen=True, kw_only=True):
     total_bytes: Annotated[Number, _doc("Its memory in all.")] = None
 
 
+class RunEvent(Event, frozen=True, kw_only=True):
+    """One execution of a task on the device. `time_ns` is its start. A graph's task has many."""
+
+    duration_ns: Annotated[int, _doc("How long it ran, or waited.")]
+    device_id: Device = None
+    stream_id: Annotated[Number, _doc("The stream that it ran on.")] = None
+    task_id: Annotated[Number, _doc("Its task's id on that stream.")] = None
+    context_id: Annotated[Number, _doc("Which of the task's contexts ran. Absent for the task as a whole.")] = None
+    task: Annotated[Name, _doc("The id of its task event. Absent if the host recorded no such task.")] = None
+    kind: Annotated[Name, _doc("Its task's kind: host, compute or hccl.")] = None
+    task_type: Annotated[Name, _doc("Its task's type, such as KERNEL_AIVEC.")] = None
+    op_name: Annotated[Name, _doc("Its kernel's operator, or the collective that its transfer is part of.")] = None
+    op_type: Annotated[Name, _doc("Its kernel's operator type.")] = None
+
+
 class CaptureEvent(Event, frozen=True, kw_only=True):
     """A capture began or ended, or some of its data was lost."""
 
@@ -232,6 +247,7 @@ CLASSES: dict[str, type[Event]] = {
     "task": TaskEvent,
     "hccl_op": HcclOpEvent,
     "fusion_op": FusionOpEvent,
+    "run": RunEvent,
     "capture": CaptureEvent,
     "step": StepEvent,
     "finding": FindingEvent,

@@ -1,7 +1,8 @@
-"""Sets up the process's memory management for bulk work."""
+"""Sets up the process's memory and descriptors for bulk work."""
 
 import ctypes
 import gc
+import resource
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
@@ -16,6 +17,12 @@ def tune() -> None:
     # A window makes many short-lived lists and no cycles, so collections would find nothing.
     gc.freeze()
     gc.set_threshold(100_000)
+
+
+def allow_many_folders() -> None:
+    """An open capture holds a few descriptors, and the usual soft limit of 1,024 is tight for hundreds of them."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 32768)), hard))
 
 
 def release() -> None:

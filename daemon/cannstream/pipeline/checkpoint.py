@@ -14,6 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from cannstream.associate.batches import Flip
+from cannstream.associate.device_batches import Wrap
 from cannstream.associate.late import Wants
 from cannstream.associate.sequence import Ledger
 from cannstream.capture.dictionaries import Bookmark
@@ -49,6 +50,21 @@ class Reading:
     flips: dict[int, list[Flip]] = field(default_factory=dict)
     folded_flips: dict[int, int] = field(default_factory=dict)
     lasting_streams: list[int] = field(default_factory=list)
+    # The first and last stamp of each stream's track records.
+    extents: dict[int, tuple[int, int]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceState:
+    clock: Clock
+    streams: dict[str, tuple[Cursor, list[tuple[Block, OpenEdges]]]] = field(default_factory=dict)
+    sent: int = 0
+    seen: int = 0
+    examined: int = 0
+    seen_until: int = 0
+    expanded: bool = False
+    last_tasks: dict[int, int] = field(default_factory=dict)
+    wraps: dict[int, list[Wrap]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +96,7 @@ class Checkpoint:
     finished: tuple[int, bool] | None = None
     # Each analyst's own state.
     analyses: dict[str, bytes] = field(default_factory=dict)
+    devices: dict[int, DeviceState] = field(default_factory=dict)
 
     @staticmethod
     def first(name: str, info: CaptureInfo, clock: Clock) -> "Checkpoint":
@@ -88,7 +105,9 @@ class Checkpoint:
     def rewound(self, info: CaptureInfo) -> "Checkpoint":
         """From this one the capture is read again, and what was sent is sent as revisions."""
         publishing = Publishing(counted_until=max(self.publishing.published, self.publishing.counted_until))
-        return replace(self.first(self.name, info, self.reading.clock), publishing=publishing, announced=self.announced)
+        devices = {number: DeviceState(device.clock, seen=device.seen) for number, device in self.devices.items()}
+        first = self.first(self.name, info, self.reading.clock)
+        return replace(first, publishing=publishing, announced=self.announced, devices=devices)
 
 
 def controls_digest(info: CaptureInfo) -> str:
@@ -112,7 +131,9 @@ def load(data: bytes) -> Checkpoint:
         checkpoint = msgspec.msgpack.decode(body, type=Checkpoint)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise CheckpointError(f"it is malformed: {error}") from None
-    if not all(_soundness(checkpoint.reading, checkpoint.publishing)):
+    logs = (Reading(device.clock, device.streams) for device in checkpoint.devices.values())
+    parts = [(checkpoint.reading, checkpoint.publishing), *((log, Publishing()) for log in logs)]
+    if not all(all(_soundness(*part)) for part in parts):
         raise CheckpointError("it holds values that no capture can give")
     return checkpoint
 

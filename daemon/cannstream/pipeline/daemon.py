@@ -49,6 +49,7 @@ class Daemon:
         try:
             self._check_roots()
             allocation.tune()
+            allocation.allow_many_folders()
             await self._sink.start()
             log.info("watching %s", ", ".join(str(finder.root) for finder in self._finders))
             stopping = asyncio.create_task(stop.wait())

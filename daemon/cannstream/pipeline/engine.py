@@ -15,6 +15,7 @@ from cannstream.capture.losses import FilledIn, Loss, Rewritten
 from cannstream.findings.analyst import Status, Subject
 from cannstream.pipeline.announcer import REWRITTEN, Announcer
 from cannstream.pipeline.checkpoint import Checkpoint
+from cannstream.pipeline.devices import Devices
 from cannstream.pipeline.intake import Intake
 from cannstream.pipeline.outlet import Delivery, Observer, Outlet
 from cannstream.pipeline.panel import Panel
@@ -34,6 +35,9 @@ class Engine:
         self._info, self._saved = info, saved
         self._outlet = Outlet(delivery, capture_id, saved.name, observe)
         self._panel = Panel(self._outlet, Subject(capture_id, info.rank, info.level), saved.analyses)
+        if "run" in self._outlet.types:
+            self._outlet.types |= {"task"}
+        self._devices = Devices(data, info, saved.devices, self._outlet, self._panel)
         self._intake = Intake(data, info, delivery.totals)
         self.files = self._intake.files
         self.announcer = Announcer(self._outlet, capture_id, saved.name, dict(saved.announced))
@@ -64,18 +68,32 @@ class Engine:
         if publisher is None:
             return None
         prefix, said = publisher.moment.prefix, self.announcer.announced.copy()
-        return prefix.cursors, prefix.bookmarks, publisher.published, publisher.redo, said, self.clock
+        return (
+            prefix.cursors,
+            prefix.bookmarks,
+            publisher.published,
+            publisher.redo,
+            said,
+            self.clock,
+            self._devices.progress,
+        )
 
     def backlog_bytes(self) -> int:
-        return int(self.files.prefix().ahead_of(self.published)[2].sum())
+        return int(self.files.prefix().ahead_of(self.published)[2].sum()) + self._devices.backlog_bytes()
+
+    def close(self) -> None:
+        self._devices.close()
 
     def start(self) -> Iterator[None]:
         """Go back to the checkpoint. Comes before all else."""
         moment = yield from self._intake.restore(self._saved.reading)
-        self._publisher = Publisher(self._outlet, self._panel, self.files.losses, moment, self._saved.publishing)
+        self._publisher = Publisher(
+            self._outlet, self._panel, self._devices, self.files.losses, moment, self._saved.publishing
+        )
 
     def read(self, now: float, *, finished: bool) -> Iterator[None]:
-        return self._intake.read(now, finished=finished)
+        yield from self._intake.read(now, finished=finished)
+        yield from self._devices.read(now, self.clock, finished=finished)
 
     def distrust_what_was_sent(self) -> None:
         """An earlier process may have sent events for all that has been read so far."""
@@ -97,6 +115,22 @@ class Engine:
         # A slice that this window found missing is now behind `published`, though it was never sent.
         self._judge_deletions(published)
         return advanced
+
+    def send_runs(self, *, flush: bool) -> Generator[None, None, bool]:
+        """The next runs whose tasks are published, or with `flush` any. Returns whether there may be more."""
+        publisher = self._running
+        return self._devices.advance(publisher.moment, publisher.published, self._intake.extents, flush=flush)
+
+    def send_all(self, newest: int) -> Iterator[None]:
+        """All host events up to a stamp that `catch_up` took in, and all runs."""
+        while self.published < newest:
+            yield from self.advance(newest)
+            while (yield from self.send_runs(flush=False)):
+                yield
+            yield
+        while (yield from self.send_runs(flush=True)):
+            yield
+        yield from self.count_orphans(newest)
 
     def count_orphans(self, limit: int) -> Iterator[None]:
         return self._running.count_orphans(limit)
@@ -127,6 +161,7 @@ class Engine:
             announced=said,
             finished=finished,
             analyses=self._panel.state(),
+            devices=self._devices.state(),
         )
 
     def from_the_start(self, cause: Rewritten) -> Checkpoint:
@@ -135,11 +170,14 @@ class Engine:
             detail = f"{cause}, so events that were sent from it may no longer be in the capture."
             self.announcer.lost(Loss("damaged", REWRITTEN, detail), self.clock)
         publishing = self._publisher.state() if self._publisher else self._saved.publishing
-        return replace(self._saved, publishing=publishing, announced=self.announcer.announced).rewound(self._info)
+        now = replace(
+            self._saved, publishing=publishing, announced=self.announcer.announced, devices=self._devices.state()
+        )
+        return now.rewound(self._info)
 
     def report_losses(self) -> None:
         self._judge_deletions(self.published)
-        for loss in self.files.losses:
+        for loss in (*self.files.losses, *self._devices.losses()):
             self.announcer.lost(loss, self.clock)
         self.files.losses.clear()
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cannstream.associate.acl_graphs import GRAPH_TAGS, MAX_ENTRIES, Catalog
-from cannstream.associate.batches import MAX_FLIPS, Batches, Flip, flips_in, stream_keys
+from cannstream.associate.batches import MAX_FLIPS, Batches, Flip, by_stream, flips_in, stream_keys
 from cannstream.associate.meanings import Memory
 from cannstream.associate.source import LAST_STAMP, Traits
 from cannstream.associate.view import View
@@ -18,6 +18,8 @@ from cannstream.capture.names import NameKey
 from cannstream.capture.records import UNAGING, Records
 from cannstream.metrics.progress import Totals
 from cannstream.pipeline.checkpoint import Reading
+
+MAX_STREAMS = 32768
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,13 +44,15 @@ class Intake:
         # Their tasks outlive the aging slices, so their flips are never folded.
         self._lasting_streams: set[int] = set()
         self._unknown_files = 0
+        # The first and last stamp of each stream's track records, which tell where to look for a run's task.
+        self.extents: dict[int, tuple[int, int]] = {}
 
     def restore(self, saved: Reading) -> Generator[None, None, Moment]:
         """Go back to the moment of a checkpoint."""
         for _ in self.files.restore(saved.streams, saved.bookmarks):
             yield
         self._batches, self._lasting_streams = Batches(saved.flips, saved.folded_flips), set(saved.lasting_streams)
-        self._flip_count = len(self._batches)
+        self._flip_count, self.extents = len(self._batches), saved.extents
         prefix = self.files.prefix()
         while True:
             self._catalog = Catalog()
@@ -103,14 +107,26 @@ class Intake:
             for name, cursor in prefix.cursors.items()
         }
         flips, folded = dict(view.batches.flips), dict(view.batches.folded)
-        return Reading(view.clock, streams, prefix.bookmarks, flips, folded, sorted(self._lasting_streams))
+        return Reading(
+            view.clock, streams, prefix.bookmarks, flips, folded, sorted(self._lasting_streams), self.extents
+        )
 
     def _take(self, tag: str, records: Records) -> None:
         if tag in GRAPH_TAGS and not self._catalog.add(tag, records):
             detail = f"ACL graph records past the first {MAX_ENTRIES:,} were passed over."
             self.files.losses.append(Loss("limit", "graph-records", detail))
-        if tag == "task_track" and self._traits.counts_flips:
-            self._take_flips(records)
+        if tag == "task_track":
+            self._take_extents(records)
+            if self._traits.counts_flips:
+                self._take_flips(records)
+
+    def _take_extents(self, tracks: Records) -> None:
+        if len(self.extents) >= MAX_STREAMS:
+            self.files.losses.append(Loss("limit", "streams", f"Runs are linked on {MAX_STREAMS:,} streams at most."))
+        keys, stamps = stream_keys(tracks), tracks["stamp"]
+        for stream, rows in by_stream(keys, self.extents if len(self.extents) >= MAX_STREAMS else None):
+            first, last = self.extents.get(stream, (LAST_STAMP, 0))
+            self.extents[stream] = (min(first, int(stamps[rows].min())), max(last, int(stamps[rows].max())))
 
     def _take_flips(self, tracks: Records) -> None:
         first, last = self._new_tracks

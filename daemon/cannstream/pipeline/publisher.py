@@ -21,13 +21,16 @@ from cannstream.capture.records import ACL
 from cannstream.events.compare import compare
 from cannstream.pipeline import windows
 from cannstream.pipeline.checkpoint import Publishing, Redo
+from cannstream.pipeline.devices import Devices
 from cannstream.pipeline.intake import Moment
 from cannstream.pipeline.outlet import Outlet
 from cannstream.pipeline.panel import Panel
 
 
 class Publisher:
-    def __init__(self, outlet: Outlet, panel: Panel, losses: list[Loss], moment: Moment, saved: Publishing) -> None:
+    def __init__(
+        self, outlet: Outlet, panel: Panel, devices: Devices, losses: list[Loss], moment: Moment, saved: Publishing
+    ) -> None:
         self.moment, self.published, self.redo = moment, saved.published, saved.redo
         # The last stamp of any slice that the profiler has deleted.
         self.deleted_until = saved.deleted_until
@@ -39,6 +42,7 @@ class Publisher:
         # Ranges whose details had no span when they were sent.
         self.suspected_orphans: list[late.Range] = []
         self._outlet, self._panel, self._losses = outlet, panel, losses
+        self._devices = devices
         self._ledger, self._wants = saved.ledger(), saved.wants
         self._former: tuple[Moment, Ledger] | None = None
 
@@ -57,6 +61,8 @@ class Publisher:
             former = replace(former, view=replace(former.view, memory=Memory()))
         ranges = (yield from self._late_ranges(former, moment)) if self.published else []
         ledger, shifted_from = yield from self._recount(former, moment, ranges)
+        if (flipped := moment.view.batches.first_difference(former.view.batches)) < LAST_STAMP:
+            self._devices.tasks_changed(flipped, flipped, moment.view.clock)
         self._wants.forget_names(moment.changed_names)
         self.moment, self._ledger, self._former = moment, ledger, (former, former_ledger)
         self.redo = _with_collectives(ranges, shifted_from, self.published)
@@ -90,6 +96,8 @@ class Publisher:
         self._ledger.mark(until, counts)
         self._ledger.thin()
         self.published = until
+        if "task" in outcome.tables:
+            self._devices.tasks_added(outcome.tables["task"], view.clock)
         self._panel.ask(lambda analyst: analyst.host_events(outcome.tables))
         return True
 
@@ -189,6 +197,8 @@ class Publisher:
         for event_type in sorted(new.tables.keys() | old.tables.keys(), reverse=True):
             was, now = old.tables.get(event_type), new.tables.get(event_type)
             added, changed, kept, removed = compare(was, now)
+            if event_type == "task" and (unsure or len(added) or len(changed) or len(removed)):
+                self._devices.tasks_changed(after + 1, until, self.moment.view.clock)
             if now:
                 if len(added):
                     late_tables[event_type] = now[added]

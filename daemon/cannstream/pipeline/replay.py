@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 
 from cannstream.capture.discovery import Finder, Location, outermost
@@ -64,15 +65,16 @@ def replay_capture(location: Location, delivery: Delivery) -> Iterator[float]:
         clock = read_clock(host, info)
         with host.enter("data") as data:
             engine = Engine(data, info, delivery, Checkpoint.first(location.name, info, clock))
-            for steps in (engine.start(), engine.read(0, finished=True), engine.catch_up(clock)):
-                yield from (0.0 for _ in steps)
-            size = engine.backlog_bytes()
-            while engine.published < engine.files.newest_stamp:
-                done = 1 - engine.backlog_bytes() / size
-                yield from (done for _ in engine.advance(engine.files.newest_stamp))
-                yield done
-            yield from (1.0 for _ in engine.count_orphans(engine.published))
-            engine.end(read_end_ns(host))
+            with closing(engine):
+                for steps in (engine.start(), engine.read(0, finished=True), engine.catch_up(clock)):
+                    yield from (0.0 for _ in steps)
+                size, done, published = engine.backlog_bytes() or 1, 0.0, 0
+                for _ in engine.send_all(engine.files.newest_stamp):
+                    if published != engine.published:
+                        done, published = 1 - engine.backlog_bytes() / size, engine.published
+                    yield done
+                engine.end(read_end_ns(host))
+                yield 1.0
 
 
 def _search(paths: Sequence[Path]) -> tuple[list[Location], list[str]]:

@@ -24,6 +24,8 @@ CLOCK_WAIT_SECONDS = 5.0
 ORPHAN_SECONDS = 2.0
 # A busy capture that is asked to make room may stay open for this long.
 _FAIR_STAY_SECONDS = 10.0
+# After this, runs no longer wait for the host to pass their time.
+_HOST_QUIET_SECONDS = 0.5
 _TURN_SECONDS = 0.02
 _BUSY_POLL_SECONDS = 0.05
 _IDLE_POLL_SECONDS = 0.5
@@ -82,6 +84,7 @@ class Session:
 
     def close(self) -> None:
         self._metrics.backlog = Backlog()
+        self.engine.close()
         self._data.close()
         self._host.close()
 
@@ -148,6 +151,8 @@ class Session:
                 progressed = yield from engine.advance(settled, wait_for_names=True)
                 held_until = 0 if progressed else settled
             self._pace.published(engine.published)
+            host_is_done = engine.published >= newest and self.quiet_seconds > _HOST_QUIET_SECONDS
+            more_runs = yield from engine.send_runs(flush=host_is_done)
             if now >= judged_at + ORPHAN_SECONDS:
                 yield from engine.count_orphans(judged_next)
                 judged_at, judged_next = now, engine.published
@@ -155,7 +160,7 @@ class Session:
                 ticked_at = now
                 engine.tick(self.quiet_seconds)
             self.idle = engine.published >= newest and not had_news
-            yield None if progressed and engine.published < settled else self._pause()
+            yield None if more_runs or (progressed and engine.published < settled) else self._pause()
             yield from self._read()
             if engine.files.dictionaries.bookmarks != names_before:
                 held_until = 0
@@ -206,11 +211,8 @@ class Session:
         self._finished = False
         newest = engine.files.newest_stamp
         yield from engine.catch_up(self._clock)
-        while engine.published < newest:
-            yield from engine.advance(newest)
-            self._pace.published(engine.published)
-            yield
-        yield from engine.count_orphans(newest)
+        yield from engine.send_all(newest)
+        self._pace.published(engine.published)
         if over:
             engine.end(self._end_ns)
         if as_of is not None:

@@ -1,0 +1,94 @@
+"""`stars_soc.data`: when each task began and ended on the device.
+
+Its records are turned into span records, so that they are followed and indexed as spans are. A run's `thread` holds the
+two words that name its stream and task, `type` its queue entry type, and `request` its context.
+"""
+
+import numpy as np
+
+from cannstream.capture.edges import OpenEdges
+from cannstream.capture.records import EDGE, NO_ID, SPAN, Flags, Ints, Kind, Records
+
+DEVICE_LOG = Kind("stars_soc", SPAN, 64)
+# The chips whose device logs have this layout.
+READABLE_PLATFORMS = (5, 7)
+
+_MAGIC = 0x6BD3
+_RAW = np.dtype(
+    {"names": ["head", "magic", "ids", "stamp", "context"], "formats": ["<u2", "<u2", "<u4", "<i8", "<u2"],
+     "offsets": [0, 2, 4, 8, 18], "itemsize": 64}
+)  # fmt: skip
+# In a record's `level`, by its function. Other functions give 0.
+_START, _END = 1, 2
+_ROLES = np.zeros(64, np.uint16)
+_ROLES[[0, 0x22]], _ROLES[[1, 0x23]] = _START, _END
+_FIRST_CONTEXT_FUNCTION = 0x22
+
+
+def decode_edges(data: bytes, place: int, max_stamp: int) -> tuple[Records, Ints]:
+    """The sound records, and where each ends."""
+    raw = np.frombuffer(data, _RAW, len(data) // 64)
+    starts = np.arange(0, 64 * len(raw), 64)
+    if not (raw["magic"] == _MAGIC).all():
+        starts = np.array(_walk(data), np.int64)
+        raw = np.frombuffer(b"".join(data[start : start + 64] for start in starts.tolist()), _RAW)
+    rows, function = np.zeros(len(raw), SPAN), raw["head"] & 0x3F
+    rows["level"], rows["type"], rows["thread"] = _ROLES[function], raw["head"] >> 10, raw["ids"]
+    rows["request"] = np.where(function >= _FIRST_CONTEXT_FUNCTION, raw["context"], np.uint32(NO_ID))
+    rows["begin"], rows["end"] = raw["stamp"], EDGE
+    sound = (rows["level"] == 0) | ((rows["begin"] > 0) & (rows["begin"] <= max_stamp))
+    return Records(rows, starts + place).where(sound), starts[sound] + 64
+
+
+def _walk(data: bytes) -> list[int]:
+    magic, starts, start = _MAGIC.to_bytes(2, "little"), [], 0
+    while (start := data.find(magic, start + 2) - 2) >= 0 and start + 64 <= len(data):
+        followed_well = magic.startswith(data[start + 66 : start + 68])
+        # After a short write, the next record starts inside this one, and is itself followed well.
+        inner = -1 if followed_well else data.find(magic, start + 3, start + 67) - 2
+        if inner > start and magic.startswith(data[inner + 66 : inner + 68]):
+            start = inner
+        else:
+            starts.append(start)
+            start += 64
+    return starts
+
+
+def pair_runs(records: Records, open_before: OpenEdges) -> tuple[Records, OpenEdges, OpenEdges]:
+    """As `edges.pair`: each start with the end that next follows it for the same stream, task and context."""
+    edges = records.where(records["level"] != 0)
+    carried = np.array([(key[2], key[3], *edge) for key, edge in open_before.items()], np.int64).reshape(-1, 4)
+    ids, contexts, stamps, places = (
+        np.concatenate([carried[:, at], column])
+        for at, column in enumerate((edges["thread"], edges["request"], edges.first, edges.places))
+    )
+    is_start = np.concatenate([np.ones(len(carried), bool), edges["level"] == _START])
+    keys = ids << 17 | contexts & 0x1FFFF
+    order = np.argsort(keys, kind="stable")
+    continues: Flags = np.append(keys[order][1:] == keys[order][:-1], False)[: len(order)]
+    closes = np.flatnonzero(continues[:-1] & is_start[order[:-1]] & ~is_start[order[1:]])
+    start_of = np.full(len(order), -1)
+    start_of[order[closes + 1]] = order[closes]
+    ends = np.flatnonzero(start_of >= 0)
+    runs = edges.take(ends - len(carried))
+    runs.rows["begin"], runs.rows["end"] = stamps[start_of[ends]], np.maximum(stamps[ends], stamps[start_of[ends]])
+
+    def as_edges(rows: Ints) -> OpenEdges:
+        columns = (column[rows].tolist() for column in (ids, contexts, stamps, places))
+        return {(0, 0, words, context, 0): (stamp, at) for words, context, stamp, at in zip(*columns, strict=True)}
+
+    used = start_of[ends]
+    return runs, as_edges(np.sort(order[~continues & is_start[order]])), as_edges(used[used < len(carried)])
+
+
+def streams_and_tasks(runs: Records, *, expanded: bool) -> tuple[Ints, Ints]:
+    """The device packs the two ids in one of several ways, which flag bits in the first word tell apart."""
+    first, second = runs["thread"].astype(np.int64) & 0xFFFF, runs["thread"].astype(np.int64) >> 16
+    if expanded:
+        plain = (runs["type"] == 3) | (runs["type"] == 4) | (first & 0x8000 == 0)
+        return np.where(plain, first, second) & 0x7FFF, np.where(plain, second, second & 0x8000 | first & 0x7FFF)
+    split, swapped = first & 0x1000 != 0, first & 0x3000 == 0x2000
+    tasks = np.where(
+        split, second & 0x1FFF | first & 0xE000, np.where(swapped, first & 0xFFF | second & 0xF000, second)
+    )
+    return np.where(swapped, second, first) & 0x7FF, tasks
