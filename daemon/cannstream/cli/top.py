@@ -1,0 +1,63 @@
+"""`cannstream top`: a running daemon's figures, live."""
+
+import signal
+import sys
+import time
+from contextlib import ExitStack, suppress
+
+import click
+
+from cannstream.cli.terminal import printable
+from cannstream.cli.values import Endpoint, HostAndPort, Number
+from cannstream.pipeline.options import PipelineError
+
+
+@click.command()
+@click.argument("address", metavar="[HOST:PORT]", type=HostAndPort(), default="127.0.0.1:9478")
+@click.option("--interval", type=Number(float, 0.1, 3600), default=2, show_default=True, help="Seconds between frames.")
+@click.option("--once", is_flag=True, help="Print one frame, of one interval, and exit.")
+def top(address: Endpoint, interval: float, once: bool) -> None:
+    """Watch a running daemon. Ctrl-C quits.
+
+    HOST:PORT is the daemon's --listen, by default 127.0.0.1:9478.
+    """
+    if once:
+        _watch(address, interval, once=True)
+        return
+    # So that the terminal is put back, whichever signal ends it.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        _watch(address, interval, once=False)
+
+
+def _watch(address: Endpoint, interval: float, *, once: bool) -> None:
+    from rich.console import Console, Group
+    from rich.text import Text
+
+    from cannstream.views.board import frame
+    from cannstream.views.scrape import Away, History, scrape
+
+    console, history = Console(), History()
+    live = sys.stdout.isatty() and not console.is_dumb_terminal and not once
+    with ExitStack() as stack:
+        screen = stack.enter_context(console.screen()) if live else None
+        while True:
+            width = console.width if sys.stdout.isatty() else 160
+            try:
+                series = scrape(address.host, address.port)
+                reading = history.add(time.monotonic(), series)
+                lines = frame(reading, str(address), width, console.height if live else None, printable)
+                # Rates take two readings.
+                is_whole = reading.seconds > 0
+            except Away as error:
+                problem = f"no daemon at {address}: {error}"
+                if once:
+                    raise PipelineError(problem) from None
+                history, lines, is_whole = History(), [Text(printable(f"{problem}; trying again"), "bold red")], True
+            if screen:
+                screen.update(Group(*lines))
+            elif is_whole:
+                print(*(line.plain.rstrip() for line in lines), sep="\n", end="\n" if once else "\n\n\n", flush=True)
+                if once:
+                    return
+            time.sleep(interval)

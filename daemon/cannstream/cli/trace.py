@@ -1,0 +1,101 @@
+"""`cannstream trace`: a time window as a Perfetto trace."""
+
+import logging
+import os
+import re
+import sqlite3
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cannstream.cli import common
+from cannstream.cli.settings import gather
+from cannstream.cli.terminal import counted, say
+from cannstream.cli.values import FilePath, SinkTarget
+from cannstream.events.broker import KafkaOptions
+from cannstream.pipeline.options import PipelineError
+
+log = logging.getLogger(__name__)
+
+_UNITS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9}
+
+
+def duration_ns(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]*)?|\.[0-9]+) *(ns|us|ms|s|m|h)?", text.strip().lower())
+    if not match:
+        raise ValueError(f"{text!r} is not a length of time, such as 2, 1.5s, 200ms or 3m")
+    return int(Decimal(match[1]) * _UNITS[match[2] or "s"])
+
+
+def moment_ns(text: str) -> int:
+    text = text.strip().upper()
+    if re.fullmatch(r"[0-9]{18,19}", text):
+        return int(text)
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is neither Unix nanoseconds nor a time such as 2026-09-21T14:13:20Z") from None
+    if moment.tzinfo is None:
+        raise ValueError(f"{text!r} has no time zone; end it with Z or an offset such as +08:00")
+    # A datetime stops at microseconds.
+    finer = re.search(r"[.,][0-9]{6}([0-9]{1,3})", text)
+    microseconds = (moment - datetime(1970, 1, 1, tzinfo=UTC)) // timedelta(microseconds=1)
+    return microseconds * 1000 + (int(finer[1].ljust(3, "0")) if finer else 0)
+
+
+@click.command()
+@click.argument("source", type=SinkTarget())
+@click.option("-o", "--output", type=FilePath(), metavar="FILE", required=True, help="The trace to write.")
+@click.option("--start", type=duration_ns, metavar="DURATION", help="Begin this long after the first event, as in 90s.")
+@click.option("--start-at", type=moment_ns, metavar="TIME", help="Begin at Unix nanoseconds or an ISO 8601 time.")
+@click.option("--length", type=duration_ns, metavar="DURATION", help="As in 200ms.  [default: to the end]")
+@common.kafka_settings
+@common.general_settings
+def trace(
+    source: str, output: Path, start: int | None, start_at: int | None, length: int | None, **values: Any
+) -> None:
+    """Write a time window as a Perfetto trace.
+
+    SOURCE is a folder of captures, a file of events, - for standard input, or kafka://HOST:PORT/TOPIC.
+    """
+    from cannstream.pipeline.replay import find
+    from cannstream.views.excerpt import Excerpt, Window
+    from cannstream.views.sources import add_captures, add_events
+    from cannstream.views.timeline import write_trace
+
+    if start is not None and start_at is not None:
+        raise click.UsageError("give --start or --start-at, not both")
+    if length == 0:
+        raise click.UsageError("--length must be more than 0")
+    if os.path.exists(source) and output.exists() and output.samefile(source):
+        raise click.UsageError("the trace would overwrite its source")
+    # Checked now, since reading can take minutes.
+    if output.is_dir() or not output.parent.is_dir():
+        raise click.UsageError(f"cannot write {output}: give a file in a folder that exists")
+    window = Window(start or 0, length) if start_at is None else Window(start_at, length, absolute=True)
+    failure = None
+    try:
+        with closing(Excerpt(window)) as excerpt:
+            if source != "-" and os.path.isdir(source):
+                find([Path(source)])
+                try:
+                    add_captures(excerpt, Path(source))
+                except PipelineError as error:
+                    log.error("%s", error)
+                    failure = PipelineError("the trace lacks what could not be read")
+            else:
+                add_events(excerpt, source, gather(KafkaOptions, values, "kafka_"))
+            if excerpt.unplaced:
+                log.warning("left out %s with impossible times", counted(excerpt.unplaced, "event"))
+            begin_ns, number = excerpt.cut()
+            with output.open("wb") as file:
+                write_trace(excerpt.events(), begin_ns, file)
+    except sqlite3.OperationalError as error:
+        raise PipelineError(f"cannot keep events in a temporary file: {error}; see TMPDIR") from None
+    say(f"wrote {counted(number, 'event')} from {begin_ns} on to {output}; open it at https://ui.perfetto.dev")
+    if failure:
+        raise failure
