@@ -1,0 +1,344 @@
+"""Writes the dashboards beside this file. Edit them here, then run `python deploy/grafana/generate.py`."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+SOURCE = {"type": "prometheus", "uid": "${datasource}"}
+GRID_COLUMNS = 24
+
+
+def chosen(*labels: str) -> str:
+    """Matchers for what is picked in the variables of these names.
+
+    Grafana's `regex` format escapes with single backslashes, which only a raw PromQL string leaves alone.
+    """
+    return ", ".join(f"{label}=~`${{{label}:regex}}`" for label in labels)
+
+
+NODES, CAPTURES, GROUPS = chosen("instance"), chosen("instance", "capture"), chosen("job_id", "group")
+
+
+def rate(metric: str, matchers: str, by: str, window: str = "$__rate_interval") -> str:
+    return f"sum by ({by}) (rate(cannstream_{metric}{{{matchers}}}[{window}]))"
+
+
+def device_share(metric: str, matchers: str, by: str) -> str:
+    """A share of the time that device logs cover. They come in bursts, so a plain rate would swing from 0 to many."""
+    observed = rate("device_observed_seconds_total", matchers, by, "$window")
+    return f"{rate(metric, matchers, by, '$window')} / ({observed} > 0)"
+
+
+def quantile(share: float, metric: str, matchers: str, by: str) -> str:
+    return f"histogram_quantile({share}, {rate(f'{metric}_bucket', matchers, f'{by}, le')})"
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    description: str
+    unit: str
+    # Each query, by its legend.
+    queries: dict[str, str]
+    type: str = "timeseries"
+    width: int = 12
+    height: int = 8
+    settings: Json = field(default_factory=dict)
+
+    def model(self, number: int, x: int, y: int) -> Json:
+        instant = self.type in ("stat", "table")
+        targets = [
+            {
+                "refId": chr(ord("A") + place),
+                "datasource": SOURCE,
+                "expr": query,
+                "legendFormat": legend,
+                "format": "table" if self.type == "table" else "time_series",
+                "instant": instant,
+                "range": not instant,
+            }
+            for place, (legend, query) in enumerate(self.queries.items())
+        ]
+        return {
+            "id": number,
+            "type": self.type,
+            "title": self.title,
+            "description": self.description,
+            "gridPos": {"x": x, "y": y, "w": self.width, "h": self.height},
+            "datasource": SOURCE,
+            "targets": targets,
+            "fieldConfig": {"defaults": {"unit": self.unit, "min": 0}, "overrides": []},
+        } | self.settings
+
+
+def stat(title: str, description: str, query: str, *, bad_from: float | None = None, unit: str = "none") -> Panel:
+    steps: list[Json] = [{"color": "green", "value": None}]
+    if bad_from is not None:
+        steps.append({"color": "red", "value": bad_from})
+    defaults = {"unit": unit, "thresholds": {"mode": "absolute", "steps": steps}}
+    return Panel(title, description, unit, {title: query}, "stat", 6, 4, {"fieldConfig": {"defaults": defaults}})
+
+
+def table(title: str, description: str, query: str, *, hide: tuple[str, ...] = ("Time",)) -> Panel:
+    tidy = {"id": "organize", "options": {"excludeByName": dict.fromkeys(hide, True)}}
+    return Panel(title, description, "none", {"": query}, "table", settings={"transformations": [tidy]})
+
+
+def choice(label: str, title: str, series: str, *, many: bool = True) -> Json:
+    return {
+        "type": "query",
+        "name": label,
+        "label": title,
+        "datasource": SOURCE,
+        "query": f"label_values({series}, {label})",
+        # A backtick would end the raw string in `chosen`, so such a value is reached only through All.
+        "regex": "/^[^`]*$/",
+        "allowCustomValue": False,
+        "refresh": 2,
+        "sort": 1,
+        "multi": many,
+        "includeAll": many,
+    } | ({"allValue": ".*", "current": {"text": "All", "value": "$__all"}} if many else {})
+
+
+NODE_CHOICE = choice("instance", "Node", "cannstream_ready")
+WINDOW_CHOICE = {
+    "type": "interval",
+    "name": "window",
+    "label": "Device window",
+    "description": "Device figures are averaged over this. Widen it if they have gaps: no burst of logs came.",
+    "query": "1m,5m,15m,1h",
+    "current": {"text": "5m", "value": "5m"},
+}
+EACH_DEVICE, DEVICE_LEGEND = "instance, capture, device", "{{instance}} {{capture}} NPU {{device}}"
+EACH_CAPTURE, CAPTURE_LEGEND = "instance, capture", "{{instance}} {{capture}}"
+BURSTS = " Of the time that device logs cover; a gap means that no burst came in the device window."
+
+HEAT_MAP = {
+    "options": {
+        "calculate": False,
+        "rowsFrame": {"layout": "unknown", "value": "Late by"},
+        "cellValues": {"unit": "s"},
+        "color": {"mode": "scheme", "scheme": "Oranges", "steps": 64, "min": 0},
+        "yAxis": {"axisLabel": "Rank", "axisPlacement": "left", "unit": "none"},
+        "legend": {"show": True},
+    }
+}
+
+CLUSTER = [
+    stat("Nodes", "Daemons that answer.", "count(cannstream_ready)"),
+    stat("Open captures", "Profiled processes that are followed now.", 'sum(cannstream_captures{state="open"})'),
+    stat("Nodes not ready", "Their ranks cannot be judged.", "sum(1 - cannstream_ready)", bad_from=1),
+    stat(
+        "Findings across ranks",
+        "Ranks named by open findings, once for each finding. Empty if cannstream cluster is not scraped.",
+        "sum(cannstream_cluster_findings) or 0 * count(cannstream_cluster_ranks)",
+        bad_from=1,
+    ),
+    Panel(
+        "Rank skew",
+        "How late each rank of the chosen job comes to its collectives, in its worst group. A straggler is a stripe.",
+        "s",
+        {"{{rank}}": f"max by (rank) (cannstream_cluster_rank_lateness_seconds{{{GROUPS}}})"},
+        "heatmap",
+        24,
+        10,
+        HEAT_MAP,
+    ),
+    table(
+        "Open findings across ranks",
+        "Hangs, stragglers and mismatches in all jobs.",
+        "max by (rule, job_id, group, rank) (cannstream_cluster_findings) > 0",
+        hide=("Time", "Value"),
+    ),
+    table(
+        "Open findings on nodes",
+        "The finding events hold the evidence and the advice.",
+        "sum by (rule, instance, capture) (cannstream_findings) > 0",
+    ),
+    Panel(
+        "Collectives lined up",
+        "For the chosen job. A hang brings this to 0.",
+        "ops",
+        {"{{group}}": rate("cluster_collectives_total", GROUPS, "group")},
+    ),
+    Panel(
+        "Idlest devices",
+        "Time with no stream at work, for the ten idlest in the cluster." + BURSTS,
+        "percentunit",
+        {DEVICE_LEGEND: f"topk(10, {device_share('device_idle_seconds_total', '', EACH_DEVICE)})"},
+    ),
+]
+
+_OPERATOR_TIME = rate("device_seconds_total", f'{CAPTURES}, kind="compute"', "op_type", "$window")
+_OBSERVED = f"sum(rate(cannstream_device_observed_seconds_total{{{CAPTURES}}}[$window]))"
+_LAUNCHES = rate("launches_total", CAPTURES, "op_type")
+
+JOB = [
+    Panel(
+        "Step time",
+        "The mean. Empty for a job with no steps that can be told apart.",
+        "s",
+        {
+            CAPTURE_LEGEND: f"{rate('step_seconds_sum', CAPTURES, EACH_CAPTURE)}"
+            f" / ({rate('step_seconds_count', CAPTURES, EACH_CAPTURE)} > 0)"
+        },
+    ),
+    Panel(
+        "Device busy",
+        "Time with any stream at work." + BURSTS,
+        "percentunit",
+        {DEVICE_LEGEND: device_share("device_busy_seconds_total", CAPTURES, EACH_DEVICE)},
+    ),
+    Panel(
+        "Device time by operator",
+        "The ten that take most." + BURSTS,
+        "percentunit",
+        {"{{op_type}}": f"topk(10, {_OPERATOR_TIME} / on () group_left () ({_OBSERVED} > 0))"},
+    ),
+    Panel(
+        "Communication on the device",
+        "Exposed communication has no kernel running beside it. Both include waiting for other ranks." + BURSTS,
+        "percentunit",
+        {
+            f"{name} {DEVICE_LEGEND}": device_share(f"device_{metric}_seconds_total", CAPTURES, EACH_DEVICE)
+            for name, metric in (("all", "communication"), ("exposed", "exposed_communication"))
+        },
+    ),
+    Panel("Launches", "The ten operators launched most often.", "ops", {"{{op_type}}": f"topk(10, {_LAUNCHES})"}),
+    Panel(
+        "Host time for one launch",
+        "The ten operators that are dearest to launch.",
+        "s",
+        {"{{op_type}}": f"topk(10, {rate('launch_seconds_total', CAPTURES, 'op_type')} / ({_LAUNCHES} > 0))"},
+    ),
+    Panel(
+        "Collectives",
+        "Launches, summed over the chosen ranks.",
+        "ops",
+        {"{{group}} {{op_type}}": rate("collectives_total", CAPTURES, "group, op_type")},
+    ),
+    Panel(
+        "Collective payload",
+        "As launched, summed over the chosen ranks.",
+        "Bps",
+        {"{{group}} {{op_type}}": rate("collective_bytes_total", CAPTURES, "group, op_type")},
+    ),
+    Panel(
+        "Bytes on each kind of link",
+        "As launched. Needs profiling level 1.",
+        "Bps",
+        {"{{link}} {{transport}}": rate("transfer_bytes_total", CAPTURES, "link, transport")},
+    ),
+    Panel(
+        "Host time in ACL calls",
+        "Seconds in each second, summed over threads, for the ten longest. A call counts when it returns.",
+        "none",
+        {"{{call}}": f"topk(10, {rate('acl_call_seconds_total', CAPTURES, 'call')})"},
+    ),
+]
+
+
+def worst_nodes(query: str) -> dict[str, str]:
+    return {"{{instance}}": f"topk(10, {query})"}
+
+
+DAEMON = [
+    stat("Not ready", "/readyz on the node says why.", f"sum(1 - cannstream_ready{{{NODES}}})", bad_from=1),
+    stat("Sinks stalled", "Nodes that cannot deliver.", f"sum(1 - cannstream_sink_up{{{NODES}}})", bad_from=1),
+    stat(
+        "Unreadable captures",
+        "Captures and folders that cannot be read.",
+        f'sum(cannstream_captures{{{NODES}, state="unreadable"}})',
+        bad_from=1,
+    ),
+    stat(
+        "Losses",
+        "Times that profiler data was lost in the range shown.",
+        f"ceil(sum(increase(cannstream_losses_total{{{NODES}}}[$__range])))",
+        bad_from=1,
+    ),
+    Panel(
+        "Lag",
+        "The age of the oldest unpublished record, on the ten worst nodes.",
+        "s",
+        worst_nodes(f"max by (instance) (cannstream_lag_seconds{{{NODES}}})"),
+    ),
+    Panel(
+        "Backlog",
+        "Bytes on disk whose events are not yet published, on the ten worst nodes.",
+        "bytes",
+        worst_nodes(f"sum by (instance) (cannstream_backlog_bytes{{{NODES}}})"),
+    ),
+    Panel("Events", "Sent for the first time.", "ops", {"{{type}}": rate("events_total", NODES, "type")}),
+    Panel("Records read", "By kind of record.", "ops", {"{{tag}}": rate("records_read_total", NODES, "tag")}),
+    Panel(
+        "Publish latency",
+        "From handing a batch to the sink until its acknowledgement: the 99th percentile, on the ten worst nodes.",
+        "s",
+        worst_nodes(quantile(0.99, "publish_latency_seconds", NODES, "instance")),
+    ),
+    Panel(
+        "Errors",
+        "Summed over the chosen nodes. The daemon's log has each cause.",
+        "ops",
+        {
+            name.replace("_", " "): f"sum(rate(cannstream_{name}_total{{{NODES}}}[$__rate_interval]))"
+            for name in ("sink_failures", "sink_oversize_events", "capture_errors", "checkpoint_errors")
+        },
+    ),
+    Panel(
+        "CPU",
+        "Cores in use, on the ten busiest nodes.",
+        "none",
+        worst_nodes(f"rate(process_cpu_seconds_total{{{NODES}}}[$__rate_interval]) and cannstream_ready"),
+    ),
+    Panel(
+        "Memory",
+        "Resident, on the ten nodes that use most.",
+        "bytes",
+        worst_nodes(f"process_resident_memory_bytes{{{NODES}}} and cannstream_ready"),
+    ),
+]
+
+
+def dashboard(name: str, title: str, variables: list[Json], panels: list[Panel]) -> Json:
+    models, x, y = [], 0, 0
+    for number, panel in enumerate(panels, 1):
+        models.append(panel.model(number, x, y))
+        x += panel.width
+        if x == GRID_COLUMNS:
+            x, y = 0, y + panel.height
+    source = {"type": "datasource", "name": "datasource", "label": "Data source", "query": "prometheus"}
+    return {
+        "uid": f"cannstream-{name}",
+        "title": f"cannstream / {title}",
+        "tags": ["cannstream"],
+        "schemaVersion": 39,
+        "graphTooltip": 1,
+        "refresh": "30s",
+        "time": {"from": "now-1h", "to": "now"},
+        "links": [{"type": "dashboards", "title": "cannstream", "tags": ["cannstream"], "keepTime": True}],
+        "templating": {"list": [source, *variables]},
+        "panels": models,
+    }
+
+
+def files() -> dict[str, str]:
+    job_choice = choice("job_id", "Job", "cannstream_cluster_ranks", many=False)
+    group_choice = choice("group", "Group", f"cannstream_cluster_ranks{{{chosen('job_id')}}}")
+    capture_choice = choice("capture", "Capture", f"cannstream_lag_seconds{{{NODES}}}")
+    boards = (
+        ("cluster", "Cluster", [job_choice, group_choice, WINDOW_CHOICE], CLUSTER),
+        ("job", "Job", [NODE_CHOICE, capture_choice, WINDOW_CHOICE], JOB),
+        ("daemon", "Daemon", [NODE_CHOICE], DAEMON),
+    )
+    return {f"{board[0]}.json": json.dumps(dashboard(*board), indent=2) + "\n" for board in boards}
+
+
+if __name__ == "__main__":
+    for name, text in files().items():
+        Path(__file__).with_name(name).write_text(text)

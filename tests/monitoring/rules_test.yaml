@@ -1,0 +1,149 @@
+rule_files: [../../deploy/prometheus/rules.yaml]
+evaluation_interval: 1m
+tests:
+  - name: findings alert while they are open, also through a rebalance
+    interval: 1m
+    input_series:
+      - {series: 'cannstream_cluster_findings{instance="a",rule="hang",job_id="j",group="g",rank="3"}', values: _ 1 1 stale}
+      - {series: 'cannstream_cluster_findings{instance="a",rule="mismatch",job_id="j",group="g",rank="4"}', values: _ 1 1 0}
+      - {series: 'cannstream_cluster_findings{instance="a",rule="straggler",job_id="j",group="g",rank="5"}', values: _ 1 stale}
+      - {series: 'cannstream_cluster_findings{instance="b",rule="straggler",job_id="j",group="g",rank="5"}', values: _ _ 1 1}
+    alert_rule_test:
+      - {eval_time: 0m, alertname: CannstreamHang}
+      - eval_time: 1m
+        alertname: CannstreamHang
+        exp_alerts:
+          - exp_labels: {severity: critical, rule: hang, job_id: j, group: g, rank: "3"}
+            exp_annotations:
+              summary: Rank 3 of job j has not joined a collective in g.
+              runbook: docs/monitoring.md#cannstreamhang
+      - {eval_time: 3m, alertname: CannstreamHang}
+      - eval_time: 1m
+        alertname: CannstreamMismatch
+        exp_alerts:
+          - exp_labels: {severity: critical, rule: mismatch, job_id: j, group: g, rank: "4"}
+            exp_annotations:
+              summary: Rank 4 of job j differs from its peers in g.
+              runbook: docs/monitoring.md#cannstreammismatch
+      - {eval_time: 3m, alertname: CannstreamMismatch}
+      - {eval_time: 2m, alertname: CannstreamStraggler}
+      - eval_time: 3m
+        alertname: CannstreamStraggler
+        exp_alerts:
+          - exp_labels: {severity: warning, rule: straggler, job_id: j, group: g, rank: "5"}
+            exp_annotations:
+              summary: Rank 5 of job j keeps coming late in g.
+              runbook: docs/monitoring.md#cannstreamstraggler
+
+  - name: device shares hold steady between bursts, and a device with no burst has none
+    interval: 1m
+    input_series:
+      - {series: 'cannstream_device_observed_seconds_total{instance="n",device="0"}', values: &bursts 0x4 300x4 600x4 900x4 1200x4}
+      - {series: 'cannstream_device_idle_seconds_total{instance="n",device="0"}', values: 0x4 225x4 450x4 675x4 900x4}
+      - {series: 'cannstream_device_observed_seconds_total{instance="n",device="1"}', values: *bursts}
+      - {series: 'cannstream_device_busy_seconds_total{instance="n",device="1"}', values: *bursts}
+      - {series: 'cannstream_device_idle_seconds_total{instance="n",device="1"}', values: 0x24}
+      - {series: 'cannstream_device_exposed_communication_seconds_total{instance="n",device="1"}', values: 0x4 75x4 150x4}
+      - {series: 'cannstream_device_observed_seconds_total{instance="n",device="2"}', values: 60x24}
+      - {series: 'cannstream_device_busy_seconds_total{instance="n",device="2"}', values: 0x24}
+      - {series: 'cannstream_device_idle_seconds_total{instance="n",device="2"}', values: 60x24}
+      - {series: 'cannstream_step_seconds_sum{capture="c"}', values: 0+60x24}
+      - {series: 'cannstream_step_seconds_count{capture="c"}', values: 0+30x24}
+    promql_expr_test:
+      - {expr: &busy "device:cannstream_device_busy:ratio10m + 0", eval_time: 4m}
+      - {expr: *busy, eval_time: 10m, exp_samples: &full [{labels: '{instance="n",device="1"}', value: 1}]}
+      - {expr: *busy, eval_time: 14m, exp_samples: *full}
+      - expr: device:cannstream_device_exposed_communication:ratio10m + 0
+        eval_time: 12m
+        exp_samples: [{labels: '{instance="n",device="1"}', value: 0.25}]
+      - expr: capture:cannstream_step_seconds:mean10m + 0
+        eval_time: 12m
+        exp_samples: [{labels: '{capture="c"}', value: 2}]
+    alert_rule_test:
+      - {eval_time: 19m, alertname: CannstreamDeviceIdle}
+      - eval_time: 22m
+        alertname: CannstreamDeviceIdle
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "n", device: "0"}
+            exp_annotations:
+              summary: Device 0 on n is idle 75% of the time.
+              runbook: docs/monitoring.md#cannstreamdeviceidle
+
+  - name: each trouble of a daemon gives one alert, and a short one gives none
+    interval: 1m
+    input_series:
+      - {series: 'up{job="cannstream",instance="dead"}', values: 0x9}
+      - {series: 'up{job="cannstream",instance="restarted"}', values: 1 1 1 0 0 0 0 1}
+      - {series: 'up{job="node",instance="not ours"}', values: 0x9}
+      - {series: 'cannstream_sink_up{instance="stalled"}', values: 0x9}
+      - {series: 'cannstream_ready{instance="stalled"}', values: 0x9}
+      - {series: 'cannstream_lag_seconds{instance="stalled",capture="c"}', values: 90x9}
+      - {series: 'cannstream_sink_up{instance="unready"}', values: 1x9}
+      - {series: 'cannstream_ready{instance="unready"}', values: 0x9}
+      - {series: 'cannstream_lag_seconds{instance="unready",capture="c"}', values: 1x9}
+      - {series: 'cannstream_sink_up{instance="late"}', values: 1x9}
+      - {series: 'cannstream_ready{instance="late"}', values: 1x9}
+      - {series: 'cannstream_lag_seconds{instance="late",capture="c"}', values: 45x9}
+      - {series: 'cannstream_lag_seconds{instance="late",capture="d"}', values: 40x9}
+      - {series: 'cannstream_captures{instance="barred",state="unreadable"}', values: 2x9}
+      - {series: 'cannstream_captures{instance="late",state="unreadable"}', values: 0x9}
+      - {series: 'cannstream_captures{instance="late",state="open"}', values: 2x9}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 4m}
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: CannstreamDown
+        exp_alerts:
+          - exp_labels: {severity: warning, job: cannstream, instance: dead}
+            exp_annotations:
+              summary: cannstream on dead does not answer.
+              runbook: docs/monitoring.md#cannstreamdown
+      - eval_time: 6m
+        alertname: CannstreamSinkDown
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: stalled}
+            exp_annotations:
+              summary: cannstream on stalled cannot deliver events.
+              runbook: docs/monitoring.md#cannstreamsinkdown
+      - eval_time: 6m
+        alertname: CannstreamNotReady
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: unready}
+            exp_annotations:
+              summary: cannstream on unready is not ready.
+              runbook: docs/monitoring.md#cannstreamnotready
+      - eval_time: 6m
+        alertname: CannstreamLagging
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: late}
+            exp_annotations:
+              summary: cannstream on late is 45s behind.
+              runbook: docs/monitoring.md#cannstreamlagging
+      - eval_time: 6m
+        alertname: CannstreamUnreadableCaptures
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: barred, state: unreadable}
+            exp_annotations:
+              summary: cannstream on barred cannot read 2 of its captures or folders.
+              runbook: docs/monitoring.md#cannstreamunreadablecaptures
+
+  - name: a loss alerts at once and ends by itself, and a restart is no loss
+    interval: 1m
+    input_series:
+      - {series: 'cannstream_losses_total{instance="n",reason="deleted"}', values: 0 0 1x20}
+      - {series: 'cannstream_losses_total{instance="restarted",reason="deleted"}', values: 5 5 0x20}
+      - {series: 'cannstream_sink_oversize_events_total{instance="n"}', values: 0 0 1x20}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: CannstreamDataLoss}
+      - eval_time: 2m
+        alertname: CannstreamDataLoss
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "n", reason: deleted}
+            exp_annotations:
+              summary: Profiler data was lost on n (deleted).
+              runbook: docs/monitoring.md#cannstreamdataloss
+          - exp_labels: {severity: warning, instance: "n", reason: oversize}
+            exp_annotations:
+              summary: Profiler data was lost on n (oversize).
+              runbook: docs/monitoring.md#cannstreamdataloss
+      - {eval_time: 15m, alertname: CannstreamDataLoss}
