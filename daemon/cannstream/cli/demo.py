@@ -14,15 +14,38 @@ import uvloop
 
 from cannstream.cli import common
 from cannstream.cli.settings import setting
-from cannstream.cli.values import Number
+from cannstream.cli.values import Number, OneOf
+from cannstream.demo.faults import FAULTS, Fault
 from cannstream.pipeline.options import DaemonOptions, PipelineError
 
 log = logging.getLogger(__name__)
 
 
+class _FaultAndRank(OneOf):
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return f"{super().get_metavar(param, ctx)}[:RANK]"
+
+    def parse(self, text: str) -> Fault:
+        kind, colon, rank = text.partition(":")
+        if colon and not rank.strip().isdecimal():
+            raise ValueError(f"{rank!r} is not a rank's number")
+        return Fault(super().parse(kind), int(rank) if colon else None)
+
+
+def _placed(fault: Fault | None, ranks: int) -> Fault | None:
+    if fault is None:
+        return None
+    if fault.rank is None:
+        return fault if fault.kind == "idle" else Fault(fault.kind, ranks - 1)
+    if fault.rank >= ranks:
+        raise click.UsageError(f"--fault names rank {fault.rank}, but the ranks are 0 to {ranks - 1}; see --ranks")
+    return fault
+
+
 @click.command()
 @setting("--seconds", type=Number(float, 0, 10**9), default=60, help="How long the job runs. 0 is until stopped.")
 @setting("--ranks", type=Number(int, 2, 16), default=4, help="How many processes the job has.")
+@setting("--fault", type=_FaultAndRank(FAULTS), help="What goes wrong, three seconds in, and on which rank.")
 @common.listen_setting("127.0.0.1:0")
 @common.sink_setting(os.devnull)
 @common.event_settings
@@ -33,6 +56,7 @@ def demo(**values: Any) -> None:
 
     The job writes captures in the profiler's format to a temporary folder, and the daemon reads them as it would any.
     """
+    values["fault"] = _placed(values["fault"], values["ranks"])
     with tempfile.TemporaryDirectory(prefix="cannstream-demo-") as folder:
         uvloop.run(_demo(Path(folder), values))
 
@@ -52,7 +76,7 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     sink = Sampler(common.chosen_sink(values, append=True), values["encoding"])
     daemon = Daemon(options, common.event_options(values), sink, state=state)
     ranks: int = values["ranks"]
-    job = Job(options.watch[0], ranks)
+    job = Job(options.watch[0], ranks, device_logs=True, fault=values["fault"])
     if values["seconds"]:
         asyncio.get_running_loop().call_later(values["seconds"], stop_job.set)
 
