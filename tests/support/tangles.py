@@ -66,24 +66,24 @@ def _records(rng, at, thread):
 
 def arrive(source, target, rng, pieces=30, in_order=True):
     """Copy a finished capture in random pieces, cut anywhere. Yields once it is there, and after each piece."""
-    shutil.copytree(source / "host", target / "host", ignore=shutil.ignore_patterns("*.slice_*", "end_info*"))
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.slice_*", "end_info*"))
     queues = {}
-    slices = [path for path in (source / "host/data").iterdir() if path.name[-1].isdigit()]
+    slices = [path for path in source.glob("*/data/*") if path.name[-1].isdigit()]
     total = sum(path.stat().st_size for path in slices)
     for path in sorted(slices, key=lambda path: (int(path.name.rsplit("_", 1)[1]), path.name)):
         data = path.read_bytes()
         cuts = sorted(rng.randrange(len(data) + 1) for _ in range(1 + pieces * len(data) // total))
         queue = queues.setdefault(path.stem if in_order else path.name, [])
-        queue += [(path.name, data[start:end]) for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True)]
+        queue += [(path, data[start:end]) for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True)]
         if (done := path.with_name(path.name + ".done")).exists():
-            queue.append((done.name, done.read_bytes()))
+            queue.append((done, done.read_bytes()))
     # Some files run far ahead of others.
     weights = {name: rng.choice([1, 5, 25]) for name in queues}
     yield
     while queues:
         (stream,) = rng.choices(list(queues), [weights[name] for name in queues])
-        name, data = queues[stream].pop(0)
-        with (target / "host/data" / name).open("ab") as file:
+        path, data = queues[stream].pop(0)
+        with (target / path.relative_to(source)).open("ab") as file:
             file.write(data)
         if not queues[stream]:
             del queues[stream]

@@ -25,6 +25,8 @@ class Wrap(NamedTuple):
 
     place: int
     stamp: int
+    # False for a stream's first run after no log or a lost one, where only time can tell how far it has come.
+    fell: bool = True
 
 
 def note_wraps(
@@ -34,6 +36,8 @@ def note_wraps(
     for stream, rows in by_stream(streams):
         ids = tasks[rows]
         falls = rows[np.diff(ids, prepend=last_tasks.get(stream, 0)) < -_HALF_OF_IDS][-_KEPT_WRAPS:]
+        if stream not in last_tasks:
+            wraps[stream] = [*wraps.get(stream, ()), Wrap(int(places[rows[0]]), int(stamps[rows[0]]), fell=False)]
         last_tasks[stream] = int(ids[-1])
         if len(falls):
             new = map(Wrap, places[falls].tolist(), stamps[falls].tolist())
@@ -71,8 +75,11 @@ def _match(flips: list[Flip], wraps: list[Wrap], tolerance: int) -> dict[int, in
     stamps = [flips[at].stamp for at in positions]
     matches, unused, lead = {}, 0, 0
     for wrap in wraps:
-        latest = bisect_right(stamps, wrap.stamp - lead + tolerance) - 1
+        latest = bisect_right(stamps, wrap.stamp - lead + (tolerance if wrap.fell else -tolerance)) - 1
         if latest < unused:
+            continue
+        if not wrap.fell:
+            matches[positions[latest]], unused = wrap.place, latest + 1
             continue
         # Flips that time cannot tell apart are taken in order. Any before those had their runs in lost logs.
         chosen = max(unused, bisect_right(stamps, min(stamps[latest], wrap.stamp - lead) - tolerance, hi=latest))

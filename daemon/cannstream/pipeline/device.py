@@ -19,7 +19,7 @@ from cannstream.capture.files import CaptureFiles
 from cannstream.capture.folder import Folder
 from cannstream.capture.info import Clock, max_stamp
 from cannstream.capture.losses import Loss, SliceGone
-from cannstream.capture.records import NO_ID, Ints, Records
+from cannstream.capture.records import NO_ID, SLICE_SHIFT, Ints, Records
 from cannstream.events.table import KEY, Choice, Column, Table
 from cannstream.pipeline.checkpoint import DeviceState
 from cannstream.pipeline.intake import Moment
@@ -124,7 +124,8 @@ class Device:
             return Records.none("api_event"), self.sent
         end = self.sent
         for block in stream.next_blocks(self.sent):
-            if limit < block.last_stamp <= hopeless:
+            follows_loss = end > self.sent and stream.slice_of(block.start) > stream.slice_of(end) + 1
+            if follows_loss or limit < block.last_stamp <= hopeless:
                 break
             end = block.end
         runs = Records.join("api_event", list(stream.fetch(0, LAST_STAMP, end, self.sent)) if end > self.sent else [])
@@ -172,6 +173,8 @@ class Device:
         if not view.traits.counts_flips:
             return batches
         new = runs.places >= self._examined
+        if (runs.places[0] >> SLICE_SHIFT) > (self._examined >> SLICE_SHIFT) + 1:
+            self._last_tasks.clear()
         note_wraps(streams[new], task_ids[new], runs.places[new], started[new], self._last_tasks, self._wraps)
         self._examined = max(self._examined, int(runs.places[-1]) + 1)
         for key, rows in by_stream(self.number << 16 | streams, view.batches.flips):

@@ -1,0 +1,179 @@
+"""Device runs and their tasks."""
+
+import random
+
+import pytest
+
+from cannstream.demo import records as r
+from cannstream.demo.records import TaskType
+from cannstream.demo.writer import CaptureWriter, Origin, Process
+from cannstream.pipeline import devices, recall
+from support.engine import Live, replayed
+
+T = Origin().stamp + 10**9
+MS = 10**6
+
+
+def links(events):
+    """Each run's task, as its kernel name, in order of time."""
+    tasks = {task["id"]: task for task in events.settled("task")}
+    return [tasks[run["task"]]["kernel_name"] if "task" in run else None for run in events.settled("run")]
+
+
+def kernel(capture, at, task, name, stream=1):
+    capture.add(r.task_track(at, TaskType.KERNEL_AIVEC, task, stream=stream, kernel=name))
+
+
+def wrapping_job(capture, *, batches, period, lag, first_logged=0):
+    """Each batch uses the same few ids, and ends with a high one."""
+    names = []
+    for batch in range(batches):
+        for number, task in enumerate((1, 2, 0xFFF0, 0xFFFF)):
+            at = T + batch * period + number * period // 4
+            kernel(capture, at, task, f"{batch}/{task}")
+            if batch >= first_logged:
+                capture.device().add(r.run(at + lag, at + lag + 10, task))
+                names.append(f"{batch}/{task}")
+        capture.add(r.task_track(T + (batch + 1) * period - 5, TaskType.FLIP_TASK, 0, batch=batch + 1))
+    return names
+
+
+@pytest.mark.parametrize("period", [1000, 400 * MS, 30_000 * MS])
+@pytest.mark.parametrize("lag", [-90 * MS, -30_000, 8000, 99 * MS])
+def test_wraps_are_followed_though_the_device_is_ahead_or_behind(tmp_path, period, lag):
+    with CaptureWriter(tmp_path / "PROF") as capture:
+        names = wrapping_job(capture, batches=5, period=period, lag=lag)
+    assert links(replayed(capture.path)) == names
+
+
+def test_runs_find_their_batch_after_logs_that_are_missing(tmp_path):
+    with CaptureWriter(tmp_path / "PROF") as capture:
+        names = wrapping_job(capture, batches=6, period=2000 * MS, lag=300 * MS, first_logged=3)
+    assert links(replayed(capture.path)) == names
+
+
+def test_replays_of_a_graph_keep_to_it_until_its_stream_is_reused(tmp_path):
+    with CaptureWriter(tmp_path / "PROF") as capture:
+        for graph, at in (("old", T), ("new", T + 3600_000 * MS)):
+            for task in range(2):
+                kernel(capture, at + task, task, f"{graph}{task}")
+            for replay in (MS, 600_000 * MS, 3599_999 * MS):
+                capture.device().add(r.run(at + replay, at + replay + 5, 0), r.run(at + replay + 6, at + replay + 9, 1))
+            capture.add(r.task_track(at + 3600_000 * MS - 10, TaskType.FLIP_TASK, 2, batch=0xFFFF))
+    assert links(replayed(capture.path)) == ["old0", "old1"] * 3 + ["new0", "new1"] * 3
+
+
+def test_with_an_old_driver_a_reused_id_means_the_last_task_launched(tmp_path):
+    with CaptureWriter(tmp_path / "PROF", Process(driver=1)) as capture:
+        for number in range(3):
+            kernel(capture, T + number * MS, 7, f"k{number}")
+            capture.device().add(r.run(T + number * MS + 50, T + number * MS + 60, 7))
+    assert links(replayed(capture.path)) == ["k0", "k1", "k2"]
+
+
+def test_tasks_that_memory_no_longer_has_are_read_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(recall, "_MAX_RECENT", 0)
+    with CaptureWriter(tmp_path / "PROF") as capture:
+        names = wrapping_job(capture, batches=4, period=5000 * MS, lag=MS)
+    with Live(capture.path) as live:
+        for limit in range(T, T + 20_000 * MS, 1000 * MS):
+            live.step(limit)
+        live.end()
+    assert links(live) == names
+
+
+def test_a_run_whose_task_comes_late_is_revised_and_counted_once(tmp_path):
+    capture = CaptureWriter(tmp_path / "PROF")
+    kernel(capture, T, 0, "first")
+    capture.device().add(r.run(T + 5, T + 6, 0), r.run(T + 15, T + 16, 1))
+    capture.device().flush()
+    capture.flush_names()
+    with Live(capture.path) as live:
+        live.step()
+        assert links(live) == ["first", None]
+        kernel(capture, T + 10, 1, "second")
+        capture.add(r.span(r.LAUNCH, T - 1, T + 1, "Add"), r.node_basic_info(T, "aclnnAdd", "Add"))
+        capture.close()
+        live.end()
+    assert links(live) == ["first", "second"]
+    assert [run["op_type"] for run in live.settled("run")] == ["Add", "second"]
+    assert live.observed["run"] == 2
+
+
+@pytest.mark.parametrize(
+    ("expanded", "words", "entry", "ids"),
+    [
+        (False, (0x8005, 77), 0, (5, 77)),
+        (False, (0xB005, 0xF123), 0, (5, 0xB123)),
+        (False, (0x2ABC, 0xD007), 0, (7, 0xDABC)),
+        (True, (0x1005, 77), 0, (0x1005, 77)),
+        (True, (0x8005, 77), 3, (5, 77)),
+        (True, (0x8005, 0x9007), 0, (0x1007, 0x8005)),
+    ],
+)
+def test_each_way_of_packing_stream_and_task(tmp_path, expanded, words, entry, ids):
+    with CaptureWriter(tmp_path / "PROF") as capture:
+        capture.add(r.expand_stream_spec(T, expanded))
+        capture.device().add(r.run(T, T + 9, words[1], stream=words[0], entry=entry))
+    (run,) = replayed(capture.path).settled("run")
+    assert (run["stream_id"], run["task_id"], run["duration_ns"]) == (*ids, 9)
+
+
+def test_starts_and_ends_are_paired_across_blocks_slices_and_restarts(tmp_path):
+    rng, edges, expected = random.Random(1), [], []
+    for task in range(6000):
+        begin, length = T + task * 10, rng.choice([3, 25, 4000])
+        edges += [(begin, task, False), (begin + length, task, True)]
+        expected.append((task, length))
+    capture = CaptureWriter(tmp_path / "PROF")
+    device = capture.device(slice_bytes=300_000, burst_bytes=1)
+    with Live(capture.path) as live:
+        for stamp, task, end in sorted(edges):
+            device.add(r.run_edge(stamp, task, end=end))
+            if rng.random() < 0.001:
+                live.step()
+                live.save()
+                live.crash()
+        capture.close()
+        live.end()
+    assert [(run["task_id"], run["duration_ns"]) for run in live.settled("run")] == expected
+    assert live.totals.revisions["run"] == 0
+
+
+@pytest.mark.parametrize("junk", [bytes(100), r.run_edge(T, 9, end=False)[:23], b"noise"])
+def test_damage_in_a_device_log_costs_no_other_run(tmp_path, junk):
+    with CaptureWriter(tmp_path / "PROF") as capture:
+        capture.device().add(r.run(T, T + 1, 0), junk, r.run(T + 2, T + 3, 1))
+    events = replayed(capture.path)
+    assert [run["task_id"] for run in events.settled("run")] == [0, 1]
+    assert [(loss["reason"], loss["bytes"]) for loss in events.losses()] == [("damaged", len(junk))]
+
+
+def test_a_device_that_cannot_be_read_costs_only_its_runs(tmp_path):
+    with CaptureWriter(tmp_path / "PROF") as capture:
+        kernel(capture, T, 0, "k")
+        capture.device().add(r.run(T, T + 1, 0))
+    (capture.path / "device_0/dev_start.log.0").unlink()
+    events = replayed(capture.path)
+    assert (len(events.settled("task")), events.settled("run")) == (1, [])
+    assert "dev_start.log.0 is missing" in events.losses()[0]["detail"]
+
+
+def test_one_line_says_that_a_chip_gives_no_runs(tmp_path, caplog):
+    devices._say_unreadable.cache_clear()
+    for name in ("a", "b"):
+        with CaptureWriter(tmp_path / name, Process(platform=15)) as capture:
+            kernel(capture, T, 0, "k")
+            capture.device().add(r.run(T, T + 1, 0))
+        assert [event["type"] for event in replayed(capture.path).settled("task", "run")] == ["task"]
+    assert caplog.text.count("platform 15") == 1
+
+
+def test_runs_find_their_batch_after_a_slice_that_was_deleted(tmp_path):
+    with CaptureWriter(tmp_path / "PROF") as capture:
+        capture.device(burst_bytes=1, slice_bytes=6 * 128)
+        names = wrapping_job(capture, batches=6, period=2000 * MS, lag=MS)
+    (capture.path / "device_0/data/stars_soc.data.0.slice_1").unlink()
+    events = replayed(capture.path)
+    assert links(events) == names[:6] + names[12:]
+    assert [loss["reason"] for loss in events.losses()] == ["deleted"]
