@@ -118,7 +118,7 @@ def _own(event: Fields) -> Fields:
 
 
 def _name(fields: Fields, *choices: str) -> str:
-    return next((fields[choice] for choice in choices if fields.get(choice)), fields.get("type", ""))
+    return str(next((fields[choice] for choice in choices if fields.get(choice)), fields.get("type", "")))
 
 
 def _kernel(compute: Fields) -> dict[str, Any]:
