@@ -17,10 +17,11 @@ from prometheus_client.registry import Collector
 from cannstream.events.table import EVENT_TYPES, Fields, Table
 from cannstream.metrics import catalog
 from cannstream.metrics.catalog import Spec, check_label_name
+from cannstream.metrics.devices import Timeline
 from cannstream.metrics.health import Health, SinkFigures
 from cannstream.metrics.progress import Backlog, Totals
 from cannstream.metrics.tally import OTHER, Key, label_value
-from cannstream.metrics.workload import Workload
+from cannstream.metrics.workload import STEP_BUCKETS, Workload
 
 __all__ = ["CaptureMetrics", "Metrics", "check_label_name"]
 
@@ -39,13 +40,25 @@ class CaptureMetrics:
         # The name, or `other` while too many captures have series.
         self.label = label
         self.workload = workload
+        # Whether each finding is open, by its rule and what tells it from the rule's others.
+        self.findings: dict[tuple[str, object], bool] = {}
+        self._timelines: dict[int, Timeline] = {}
 
     def observe(self, table: Table) -> None:
         """Count events. Pass each one once, and never its revisions."""
-        self.workload.observe(table)
+        if table.type != "run":
+            self.workload.observe(table)
+        elif len(table):
+            self.workload.observe_runs(table, self._timelines)
 
     def hear(self, event_type: str, fields: Fields, *, is_revision: bool) -> None:
         """Count what an analyst has said."""
+        if event_type == "step" and "duration_ns" in fields and not is_revision:
+            self.workload.observe_step(fields["duration_ns"])
+        elif event_type == "finding" and "rule" in fields:
+            evidence = fields.get("evidence", {})
+            about = (fields.get("device_id"), fields.get("group"), evidence.get("op_type"), evidence.get("transport"))
+            self.findings[fields["rule"], about] = fields.get("state") == "open"
 
 
 class Metrics(Collector):
@@ -101,7 +114,7 @@ class Metrics(Collector):
         families = {spec.name: _family(spec) for spec in catalog.CATALOG if spec.type != "histogram"}
         for spec, key, value in (*self._capture_samples(), *self._daemon_samples()):
             families[spec.name].add_metric(key, value)
-        for family in (*families.values(), self._publish_latency(), *self._process.collect()):
+        for family in (*families.values(), self._steps(), self._publish_latency(), *self._process.collect()):
             for sample in family.samples:
                 sample.labels.update(self._labels)
             yield family
@@ -134,8 +147,13 @@ class Metrics(Collector):
         with self._lock:
             workloads = self._workloads.copy()
             backlogs: dict[str, list[Backlog]] = {label: [] for label in workloads}
+            findings: Counter[Key] = Counter()
             for capture in self._captures.values():
                 backlogs[capture.label].append(capture.backlog)
+                for (rule, _), is_open in capture.findings.copy().items():
+                    findings[capture.label, rule] += is_open
+        for key, count in findings.items():
+            yield catalog.FINDINGS, key, count
         for label, workload in workloads.items():
             yield catalog.LAG, (label,), max(backlog.lag_seconds for backlog in backlogs[label])
             yield catalog.BACKLOG, (label,), sum(backlog.bytes for backlog in backlogs[label])
@@ -171,6 +189,18 @@ class Metrics(Collector):
         if health := self.health:
             yield catalog.READY, (), not health.why_not_ready()
             yield catalog.TURN_AGE, (), health.turn_age()
+
+    def _steps(self) -> Metric:
+        spec = catalog.STEP_SECONDS
+        family = HistogramMetricFamily(spec.name, spec.help, labels=spec.labels)
+        with self._lock:
+            workloads = self._workloads.copy()
+        for label, workload in workloads.items():
+            counts, seconds = workload.steps()
+            if any(counts):
+                buckets = list(zip([*map(str, STEP_BUCKETS), "+Inf"], accumulate(counts), strict=True))
+                family.add_metric([label], buckets, seconds)
+        return family
 
     def _publish_latency(self) -> Metric:
         with self._lock:

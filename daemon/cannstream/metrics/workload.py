@@ -1,17 +1,29 @@
 """What a job did, counted from its events. Python runs once for each distinct form, and NumPy for the rows."""
 
 import threading
+from bisect import bisect_left
 from collections.abc import Iterator
 
 import numpy as np
 
+from cannstream.events.roles import Role, roles
 from cannstream.events.table import Choice, Form, Piece, Table
 from cannstream.metrics import catalog
 from cannstream.metrics.catalog import Spec
+from cannstream.metrics.devices import Timeline
 from cannstream.metrics.tally import Key, Tally
 
 UNKNOWN = "unknown"
 NS_PER_SECOND = 1e9
+STEP_BUCKETS = (
+    0.001,
+    0.002,
+    0.005,
+    *(tenths * 10**power / 1000 for power in range(4) for tenths in (10, 15, 20, 30, 45, 70)),
+    120.0,
+    300.0,
+)
+MAX_DEVICES = 64
 
 # What the metrics tell apart in tasks: device, kind, task type, a kernel's operator type, and whether it has `hccl`.
 Sort = tuple[int | str, str, str, str | None, bool]
@@ -52,7 +64,26 @@ class Workload:
         self._calls = Tally(catalog.ACL_CALLS, catalog.ACL_SECONDS, limit=256, kept="sync")
         self._collectives = Tally(catalog.COLLECTIVES, catalog.COLLECTIVE_BYTES, limit=128)
         self._transfers = Tally(catalog.TRANSFERS, catalog.TRANSFER_BYTES, limit=128)
-        self.tallies = (self._tasks, self._launches, self._calls, self._collectives, self._transfers)
+        self._runs = Tally(catalog.DEVICE_SECONDS, limit=256, kept="kind")
+        self._devices = Tally(
+            catalog.DEVICE_OBSERVED,
+            catalog.DEVICE_BUSY,
+            catalog.DEVICE_IDLE,
+            catalog.DEVICE_COMMUNICATION,
+            catalog.DEVICE_EXPOSED,
+            limit=MAX_DEVICES,
+        )
+        self.tallies = (
+            self._tasks,
+            self._launches,
+            self._calls,
+            self._collectives,
+            self._transfers,
+            self._runs,
+            self._devices,
+        )
+        self._step_counts = [0] * (len(STEP_BUCKETS) + 1)
+        self._step_seconds = 0.0
 
     def observe(self, table: Table) -> None:
         if not len(table):
@@ -64,6 +95,30 @@ class Workload:
                 self._count_collectives(table)
             elif table.type == "api":
                 self._count_calls(table)
+
+    def observe_runs(self, table: Table, timelines: dict[int, Timeline]) -> None:
+        """`timelines` are the capture's own, by device."""
+        device = table.forms.values[table.forms.index[0]].fields["device_id"]
+        begins, lengths, each = table.numbers("time_ns"), np.maximum(table.numbers("duration_ns"), 0), roles(table)
+        if device not in timelines and len(timelines) < MAX_DEVICES:
+            timelines[device] = Timeline()
+        growth = timelines[device].add(begins, begins + lengths, each) if device in timelines else []
+        is_work = (each != int(Role.NOTHING)) & (each != int(Role.PEER_WAIT))
+        with self._lock:
+            self._devices.add((str(device),), *(ns / NS_PER_SECOND for ns in growth))
+            for form, ns in table.forms[is_work].totals(lengths[is_work]):
+                key = (str(device), form.fields.get("kind", UNKNOWN), form.fields.get("op_type", UNKNOWN))
+                self._runs.add(key, ns / NS_PER_SECOND)
+
+    def observe_step(self, duration_ns: int) -> None:
+        with self._lock:
+            self._step_counts[bisect_left(STEP_BUCKETS, duration_ns / NS_PER_SECOND)] += 1
+            self._step_seconds += duration_ns / NS_PER_SECOND
+
+    def steps(self) -> tuple[list[int], float]:
+        """The steps in each bucket, and their total time."""
+        with self._lock:
+            return self._step_counts.copy(), self._step_seconds
 
     def samples(self) -> Iterator[tuple[Spec, Key, float]]:
         with self._lock:
