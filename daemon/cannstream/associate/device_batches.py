@@ -18,6 +18,8 @@ TOLERANCE_NS = 250_000_000
 _LONGEST_QUEUE_NS = 60 * 10**9
 _HALF_OF_IDS = 0x8000
 _KEPT_WRAPS = 32
+# Stands for the last task id of a stream whose log has a gap.
+LOST = -1
 
 
 class Wrap(NamedTuple):
@@ -36,8 +38,12 @@ def note_wraps(
     for stream, rows in by_stream(streams):
         ids = tasks[rows]
         falls = rows[np.diff(ids, prepend=last_tasks.get(stream, 0)) < -_HALF_OF_IDS][-_KEPT_WRAPS:]
-        if stream not in last_tasks:
-            wraps[stream] = [*wraps.get(stream, ()), Wrap(int(places[rows[0]]), int(stamps[rows[0]]), fell=False)]
+        if last_tasks.get(stream, LOST) == LOST:
+            # After lost logs, a low id is as good as a fall.
+            fell = stream in last_tasks and bool(ids[0] < _HALF_OF_IDS)
+            wraps[stream] = [*wraps.get(stream, ()), Wrap(int(places[rows[0]]), int(stamps[rows[0]]), fell)][
+                -_KEPT_WRAPS:
+            ]
         last_tasks[stream] = int(ids[-1])
         if len(falls):
             new = map(Wrap, places[falls].tolist(), stamps[falls].tolist())

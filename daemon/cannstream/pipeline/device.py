@@ -10,7 +10,7 @@ import numpy as np
 
 from cannstream.associate import late, links
 from cannstream.associate.batches import by_stream
-from cannstream.associate.device_batches import TOLERANCE_NS, flips_passed, note_wraps
+from cannstream.associate.device_batches import LOST, TOLERANCE_NS, flips_passed, note_wraps
 from cannstream.associate.paths import NONE, padded
 from cannstream.associate.source import LAST_STAMP
 from cannstream.associate.view import event_keys
@@ -174,7 +174,7 @@ class Device:
             return batches
         new = runs.places >= self._examined
         if (runs.places[0] >> SLICE_SHIFT) > (self._examined >> SLICE_SHIFT) + 1:
-            self._last_tasks.clear()
+            self._last_tasks = dict.fromkeys(self._last_tasks, LOST)
         note_wraps(streams[new], task_ids[new], runs.places[new], started[new], self._last_tasks, self._wraps)
         self._examined = max(self._examined, int(runs.places[-1]) + 1)
         for key, rows in by_stream(self.number << 16 | streams, view.batches.flips):
