@@ -66,4 +66,6 @@ def winners(json_lines):
     """The winning revision of each id, less `rev`, in order of time."""
     events = sorted(map(json.loads, json_lines.splitlines()), key=lambda event: event.pop("rev"))
     latest = {event["id"]: event for event in events}.values()
+    # Heartbeats tell of the daemon, and are no part of what live and replay share.
+    latest = [event for event in latest if event["type"] != "heartbeat"]
     return sorted((event for event in latest if not event.get("retracted")), key=lambda e: (e["time_ns"], e["id"]))

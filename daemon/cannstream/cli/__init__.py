@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import click
 
-from cannstream.cli import demo, replay, run, top, trace
+from cannstream.cli import cluster, demo, replay, run, top, trace
 from cannstream.cli.terminal import say
 from cannstream.pipeline.options import PipelineError
 from cannstream.sinks.base import SinkError
@@ -17,7 +17,7 @@ FAILED = 1
 
 
 @click.group(
-    commands=[run.run, replay.replay, demo.demo, trace.trace, top.top],
+    commands=[run.run, replay.replay, cluster.cluster, demo.demo, trace.trace, top.top],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="cannstream", message="%(prog)s %(version)s")

@@ -12,7 +12,7 @@ import click
 from cannstream.cli.settings import Secret, config_setting, gather, setting, together
 from cannstream.cli.terminal import LOG_LEVELS, start_logging
 from cannstream.cli.values import Endpoint, FilePath, HostAndPort, Label, Listed, Number, OneOf, SinkTarget, Text
-from cannstream.events.broker import SASL_MECHANISMS, SMALLEST_MESSAGE_LIMIT, KafkaOptions
+from cannstream.events.broker import SASL_MECHANISMS, SMALLEST_MESSAGE_LIMIT, BrokerError, KafkaOptions, parse_address
 from cannstream.events.table import DEFAULT_TYPES, EVENT_TYPES
 from cannstream.pipeline.options import EventOptions, PipelineError
 from cannstream.sinks.base import Sink
@@ -53,6 +53,12 @@ event_settings = together(
     ),
     setting("--node", type=Text(), metavar="NAME", help="The node's name in events.  [default: the host name]"),
     setting("--label", "labels", type=Label(), multiple=True, callback=_labels, help="Put on every event. Repeats."),
+    setting(
+        "--kafka-cluster-topic",
+        type=Text(),
+        metavar="TOPIC",
+        help="Also send what `cluster` needs to this topic, keyed by job and group.",
+    ),
 )
 
 _FILE = {"type": FilePath(), "metavar": "FILE"}
@@ -96,7 +102,23 @@ def event_options(values: dict[str, Any]) -> EventOptions:
 def chosen_sink(values: dict[str, Any], *, append: bool) -> Sink:
     from cannstream.sinks.choose import open_sink
 
+    if topic := values.get("kafka_cluster_topic"):
+        _check_cluster_topic(topic, values["sink"], values["types"])
     return open_sink(values["sink"], values["encoding"], append=append, kafka=gather(KafkaOptions, values, "kafka_"))
+
+
+def _check_cluster_topic(topic: str, sink: str, types: Sequence[str]) -> None:
+    if not sink.strip().lower().startswith("kafka:"):
+        raise click.UsageError("--kafka-cluster-topic needs a kafka:// sink")
+    if missing := [name for name in ("hccl_op", "capture", "heartbeat") if name not in types]:
+        raise click.UsageError(f"--kafka-cluster-topic needs {' and '.join(missing)} in --types")
+    try:
+        address = parse_address(sink)
+        parse_address(f"kafka://{address}/{topic}")
+    except BrokerError as error:
+        raise click.UsageError(str(error)) from None
+    if "{type}" in topic or topic in map(address.topic_for, EVENT_TYPES):
+        raise click.UsageError("--kafka-cluster-topic must name one topic, other than the sink's")
 
 
 def on_stop_signal(callback: Callable[[], object]) -> None:

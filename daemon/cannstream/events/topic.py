@@ -193,7 +193,7 @@ class _Reading:
             raise BrokerError(f"cannot read from Kafka at {self._address}: {_explain(error)}") from None
         finally:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.ensure_future(_stop(consumer)), ANSWER_SECONDS)
+                await asyncio.wait_for(asyncio.ensure_future(stop_consumer(consumer)), ANSWER_SECONDS)
 
     async def _follow(self, consumer: AIOKafkaConsumer) -> AsyncGenerator[list[Event], None]:
         cluster, looked_at = self._cluster, time.monotonic()
@@ -225,12 +225,12 @@ class _Reading:
         for partition, messages in fetched.items():
             for message in messages:
                 self._offsets[partition] = message.offset + 1
-                if (ends is None or message.offset < ends[partition]) and (event := _decode(message)):
+                if (ends is None or message.offset < ends[partition]) and (event := decode(message)):
                     events.append(event)
         return events
 
 
-async def _stop(consumer: AIOKafkaConsumer) -> None:
+async def stop_consumer(consumer: AIOKafkaConsumer) -> None:
     try:
         await consumer.stop()
     except asyncio.CancelledError:
@@ -238,7 +238,7 @@ async def _stop(consumer: AIOKafkaConsumer) -> None:
         await consumer._client.close()
 
 
-def _decode(message: ConsumerRecord) -> Event | None:
+def decode(message: ConsumerRecord) -> Event | None:
     encoding = dict(message.headers).get("encoding", b"json")
     with contextlib.suppress(KeyError, TypeError, ValueError):
         event = _DECODERS[encoding](message.value)

@@ -233,6 +233,16 @@ class FindingEvent(Event, frozen=True, kw_only=True):
     device_id: Device = None
 
 
+class HeartbeatEvent(Event, frozen=True, kw_only=True):
+    """The daemon is following a capture that has paused in its collectives. Only `run` sends these."""
+
+    caught_up: Annotated[bool, _doc("Whether all of the capture's host records on disk have been sent.")]
+    quiet_ns: Annotated[int, _doc("For how long nothing has been written to the capture.")]
+    last_seqs: Annotated[dict[str, int], _doc("The seq of the last collective sent, by group.")] = {}
+    paired: Annotated[Flag, _doc("Whether the last collective was a send or a receive.")] = None
+    rank: Annotated[Number, _doc("The job's rank, where the profiler recorded it.")] = None
+
+
 class Retraction(Event, frozen=True, kw_only=True):
     """Withdraws an event of any type: forget the lower revisions of this id."""
 
@@ -251,5 +261,6 @@ CLASSES: dict[str, type[Event]] = {
     "capture": CaptureEvent,
     "step": StepEvent,
     "finding": FindingEvent,
+    "heartbeat": HeartbeatEvent,
     "api": ApiEvent,
 }

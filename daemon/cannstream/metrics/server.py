@@ -6,16 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from socketserver import ThreadingTCPServer
-from typing import Any
+from typing import Any, Protocol
 
-from prometheus_client import MetricsHandler
+from prometheus_client import CollectorRegistry, MetricsHandler
 
 from cannstream.metrics.health import Health, SinkFigures
 from cannstream.metrics.progress import Pulse
-from cannstream.metrics.registry import Metrics
 
 CLIENT_TIMEOUT_SECONDS = 10
 MAX_CONNECTIONS = 32
+
+
+class Metrics(Protocol):
+    registry: CollectorRegistry
+    health: Health | None
 
 
 @contextmanager

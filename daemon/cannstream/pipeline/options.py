@@ -17,6 +17,7 @@ class EventOptions:
     types: tuple[str, ...] = DEFAULT_TYPES
     node: str = field(default_factory=socket.gethostname)
     labels: dict[str, str] = field(default_factory=dict)
+    kafka_cluster_topic: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from cannstream.events.table import Fields, Table
 from cannstream.findings.analyst import Said
 from cannstream.metrics.progress import Totals
 from cannstream.pipeline.options import EventOptions
+from cannstream.pipeline.relay import Relay
 from cannstream.pipeline.revisions import Revisions
 from cannstream.sinks.base import Oversize, Parcel, Sink
 
@@ -45,6 +46,8 @@ class Outlet:
         self._delivery, self._capture_id, self._observe = delivery, capture_id, observe
         self._encoder = Encoder(options.encoding, capture_id, options.node, name, options.labels)
         self._key = f"{options.node}/{name}".encode()
+        topic, job = options.kafka_cluster_topic, options.labels.get("job", "")
+        self._relay = Relay(delivery.sink, topic, job, self._encoder) if topic else None
 
     def add(self, table: Table) -> Iterator[None]:
         """Events that are sent for the first time."""
@@ -52,17 +55,20 @@ class Outlet:
             self._observe.observe(table)
         if self._is_sent(table.type, len(table)):
             self.totals.events[table.type] += len(table)
-            yield from self._send(table.type, self._encoder.table(table, self._delivery.revisions.next()))
+            yield from self._send_table(table)
 
     def revise(self, table: Table) -> Iterator[None]:
         if self._is_sent(table.type, len(table)):
             self.totals.revisions[table.type] += len(table)
-            yield from self._send(table.type, self._encoder.table(table, self._delivery.revisions.next()))
+            yield from self._send_table(table)
 
     def retract(self, event_type: str, keys: Rows, times: Ints) -> Iterator[None]:
         if self._is_sent(event_type, len(keys)):
             self.totals.retractions[event_type] += len(keys)
             rev = self._delivery.revisions.next()
+            if self._relay and event_type == "hccl_op":
+                for events in self._encoder.retractions(event_type, keys, times, rev):
+                    self._relay.to_all(event_type, events)
             yield from self._send(event_type, self._encoder.retractions(event_type, keys, times, rev))
 
     def wants_any(self, event_types: Iterable[str]) -> bool:
@@ -81,6 +87,8 @@ class Outlet:
                     counts = totals.revisions if is_revision else totals.events
                     (totals.retractions if "retracted" in fields else counts)[event_type] += 1
                     encoded.append(self._encoder.single(event_type, suffix, revisions.next(), fields))
+                    if self._relay and event_type == "heartbeat":
+                        self._relay.heartbeat(fields, encoded[-1])
                 self._delivery.sink.send(Parcel(event_type, self._key, encoded, self._lost_as_oversize))
 
     def announce(self, suffix: str, fields: Fields, *, again: bool = False) -> None:
@@ -92,6 +100,8 @@ class Outlet:
             ] += 1
             event = self._encoder.single("capture", suffix, self._delivery.revisions.next(), fields)
             self._delivery.sink.send(Parcel("capture", self._key, [event], self._lost_as_oversize))
+            if self._relay:
+                self._relay.notice(suffix, event)
 
     def _lost_as_oversize(self, dropped: Oversize) -> Parcel | None:
         """Its id comes from the dropped event's, so a drop that a restart repeats is still one loss to a consumer."""
@@ -113,6 +123,12 @@ class Outlet:
 
     def _is_sent(self, event_type: str, count: int) -> bool:
         return count > 0 and event_type in self._delivery.options.types
+
+    def _send_table(self, table: Table) -> Iterator[None]:
+        rev = self._delivery.revisions.next()
+        if self._relay and table.type == "hccl_op":
+            self._relay.collectives(table, rev)
+        return self._send(table.type, self._encoder.table(table, rev))
 
     def _send(self, event_type: str, slabs: Iterator[list[bytes]]) -> Iterator[None]:
         for events in slabs:

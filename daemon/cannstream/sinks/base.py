@@ -35,6 +35,8 @@ class Parcel:
     events: list[bytes]
     # Gives what to send in place of an event that is too large. This parcel is acknowledged only once that is.
     on_oversize: "Callable[[Oversize], Parcel | None] | None" = None
+    # A Kafka topic, in place of the sink's own.
+    topic: str | None = None
 
 
 @dataclass(slots=True)

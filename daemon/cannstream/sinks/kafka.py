@@ -159,7 +159,7 @@ class KafkaSink(QueuedSink):
         self._mail.clear()
         while self._inbox:
             parcel, receipt = self._inbox.popleft()
-            topic = self._address.topic_for(parcel.type)
+            topic = parcel.topic or self._address.topic_for(parcel.type)
             self._topics.add(topic)
             self._backlog.add(topic, parcel, receipt)
 

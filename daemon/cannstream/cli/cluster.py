@@ -1,0 +1,107 @@
+"""`cannstream cluster`: findings across ranks."""
+
+import asyncio
+import logging
+from contextlib import ExitStack
+from typing import Any
+
+import click
+import uvloop
+
+from cannstream.cli import common
+from cannstream.cli.settings import gather, setting
+from cannstream.cli.terminal import counted, say
+from cannstream.cli.values import Endpoint, HostAndPort, Number, OneOf, Text
+from cannstream.events.broker import BrokerError, KafkaOptions
+from cannstream.events.reader import ReadError
+from cannstream.pipeline.options import PipelineError
+
+log = logging.getLogger(__name__)
+
+_KAFKA_LISTEN = Endpoint("127.0.0.1", 9479)
+
+
+@click.command()
+@setting(
+    "--source",
+    type=Text(),
+    metavar="SOURCE",
+    required=True,
+    help="Where events come from: - for standard input, a file, or kafka://HOST:PORT[,HOST:PORT]/TOPIC.",
+)
+@common.sink_setting("-")
+@setting("--encoding", type=OneOf(("json", "msgpack")), default="json", help="How findings are encoded.")
+@setting(
+    "--hang-seconds",
+    type=Number(float, 1, 86_400),
+    default=60.0,
+    help="How long a rank may stay away from a collective before it counts as hung.",
+)
+@setting(
+    "--straggler-ms",
+    type=Number(float, 0.001, 3_600_000),
+    default=1.0,
+    help="The least time that a rank must lose between two collectives for it to count.",
+)
+@setting(
+    "--listen",
+    type=HostAndPort(),
+    help=f"Where to serve /metrics, /healthz and /readyz.  [default: {_KAFKA_LISTEN} for a Kafka source]",
+)
+@setting(
+    "--kafka-consumer-group",
+    type=Text(),
+    metavar="NAME",
+    default="cannstream-cluster",
+    help="Processes with the same name share the topic's partitions.",
+)
+@common.kafka_settings
+@common.general_settings
+def cluster(**values: Any) -> None:
+    """Name the rank behind a hang, a slow step or a mismatch.
+
+    Lines up the collectives of all ranks, and sends `finding` events. Reads a file to its end, and Kafka until SIGTERM
+    or SIGINT. A file sink is appended to.
+    """
+    try:
+        uvloop.run(_cluster(values))
+    except (ReadError, BrokerError) as error:
+        raise PipelineError(str(error)) from None
+
+
+async def _cluster(values: dict[str, Any]) -> None:
+    from cannstream.findings.cluster.core import Cluster, ClusterOptions
+    from cannstream.metrics.server import serve
+    from cannstream.pipeline.cluster import Service
+
+    source = values["source"]
+    from_kafka = source.strip().lower().startswith("kafka:")
+    sink = common.chosen_sink(values, append=True)
+    service = Service(Cluster(gather(ClusterOptions, values)), sink, values["encoding"])
+    with ExitStack() as stack:
+        if listen := values["listen"] or (_KAFKA_LISTEN if from_kafka else None):
+            try:
+                port = stack.enter_context(serve(listen.host, listen.port, service, service.pulse, sink.stats))
+            except OSError as error:
+                raise PipelineError(f"cannot listen on {listen}: {error.strerror or error}; see --listen") from None
+            log.info("metrics are at http://%s/metrics", Endpoint(listen.host, port))
+        if from_kafka:
+            from cannstream.pipeline.cluster_topic import follow_topic
+
+            options = gather(KafkaOptions, values, "kafka_")
+            reading = follow_topic(service, source, options, values["kafka_consumer_group"])
+        else:
+            reading = service.read_file(source)
+        await sink.start()
+        work = asyncio.create_task(reading)
+        common.on_stop_signal(work.cancel)
+        try:
+            await work
+        except asyncio.CancelledError:
+            if not from_kafka:
+                raise click.Abort from None
+        finally:
+            await sink.close()
+    figures = service.cluster.figures
+    read = f"{counted(sum(figures.collectives.values()), 'collective')} in {counted(len(figures.ranks), 'group')}"
+    say(f"{counted(sum(figures.findings.values()), 'finding')} from {read}")

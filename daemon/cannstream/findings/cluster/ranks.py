@@ -1,0 +1,212 @@
+"""What is known of each capture: its latest collectives in each group, and how it ended or fell silent."""
+
+import math
+import re
+from array import array
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from cannstream.events.table import Ints
+
+# The columns of a lane. A row whose KIND is HOLE has not arrived, or was withdrawn.
+TIME, KIND, DATA_TYPE, COUNT, IDENT, REV = range(6)
+_WIDTH = 6
+HOLE, PAIRED, UNKNOWN = -3, -2, -1
+_EMPTY_ROW = array("q", (0, HOLE, UNKNOWN, UNKNOWN, 0, 0))
+_MOST_WORDS = 4096
+_MOST_NOTES = 256
+_LONGEST_HOLE = 1024
+
+Whole = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Name = Annotated[str, msgspec.Meta(max_length=4096)]
+
+
+class Heard(msgspec.Struct):
+    """The fields that matter here, of any of the event types that do."""
+
+    type: str
+    id: Name
+    rev: Whole
+    node: Name
+    capture: Name
+    time_ns: Whole
+    labels: dict[str, str] | None = None
+    retracted: bool | None = None
+    name: str | None = None
+    op_type: str | None = None
+    group: Name | None = None
+    rank: Whole | None = None
+    rank_size: Whole | None = None
+    device_id: Whole | None = None
+    seq: Whole | None = None
+    data_type: Name | None = None
+    count: Whole | None = None
+    state: str | None = None
+    clean: bool | None = None
+    end_ns: int | None = None
+    file: Name | None = None
+    caught_up: bool | None = None
+    quiet_ns: Whole | None = None
+    last_seqs: dict[str, int] | None = None
+    paired: bool | None = None
+
+
+@lru_cache(maxsize=1024)
+def operator_of(name: str) -> str | None:
+    """`allreduce` for `hcom_allReduce__503_0_1` and for `HcomAllReduce`. None for a name that has not arrived."""
+    found = re.match(r"(?:hcom|hccl)?_?([a-z]{1,64})", name.rpartition("/")[2].lower())
+    return found[1] if found else None
+
+
+def is_paired(operator: str | None) -> bool:
+    """Whether it is between two ranks, so that the rest of the group need not launch it."""
+    return operator is not None and any(word in operator for word in ("send", "recv", "receive"))
+
+
+class Words:
+    """Numbers for the names of operators and data types."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+        self._words: list[str] = []
+
+    def number(self, word: str | None) -> int:
+        if word is not None and word not in self._numbers and len(self._words) < _MOST_WORDS:
+            self._numbers[word] = len(self._words)
+            self._words.append(word)
+        return UNKNOWN if word is None else self._numbers.get(word, UNKNOWN)
+
+    def word(self, number: int) -> str | None:
+        return self._words[number] if number >= 0 else None
+
+
+class Lane:
+    """One capture's latest collectives in one group, a row for each `seq` from `first_seq`."""
+
+    def __init__(self, member: "Member", group: str, now: float) -> None:
+        self.member, self.group, self.created = member, group, now
+        self.local_rank: int | None = None
+        self.size: int | None = None
+        self.first_seq = 0
+        # Rows that have changed since the lane was last judged.
+        self.fresh = 0
+        self._cells = array("q")
+
+    def __len__(self) -> int:
+        return len(self._cells) // _WIDTH
+
+    @property
+    def rank(self) -> int | None:
+        return self.member.rank if self.local_rank is None else self.local_rank
+
+    def rows(self) -> Ints:
+        """A view, to be dropped before the lane next changes."""
+        return np.frombuffer(self._cells, np.int64).reshape(-1, _WIDTH)
+
+    def cell(self, seq: int, column: int) -> int | None:
+        at = seq - self.first_seq
+        return self._cells[at * _WIDTH + column] if 0 <= at < len(self) else None
+
+    def put(self, seq: int, row: tuple[int, ...]) -> None:
+        if not self._cells or seq > self.first_seq + len(self) + _LONGEST_HOLE:
+            self.first_seq, self._cells = seq, array("q")
+        at = seq - self.first_seq
+        if at < -_LONGEST_HOLE:
+            return
+        if at < 0:
+            self._cells, self.first_seq, at = _EMPTY_ROW * -at + self._cells, seq, 0
+        self._cells.extend(_EMPTY_ROW * (at + 1 - len(self)))
+        if row[REV] >= self._cells[at * _WIDTH + REV]:
+            self._cells[at * _WIDTH : (at + 1) * _WIDTH] = array("q", row)
+            self.fresh += 1
+
+    def withdraw(self, ident: int, rev: int) -> bool:
+        """Empty the row of an event, unless it holds a later revision. Says whether it does."""
+        for at in np.flatnonzero(self.rows()[:, IDENT] == ident).tolist():
+            if self._cells[at * _WIDTH + REV] > rev:
+                return True
+            self._cells[at * _WIDTH : (at + 1) * _WIDTH] = _EMPTY_ROW
+        while self._cells and self._cells[KIND - _WIDTH] == HOLE:
+            del self._cells[-_WIDTH:]
+        return False
+
+    def trim(self, most: int) -> None:
+        if (extra := len(self) - most) > 0:
+            del self._cells[: extra * _WIDTH]
+            self.first_seq += extra
+
+
+@dataclass(eq=False, slots=True)
+class Member:
+    """One capture, which is one rank of a job."""
+
+    job: str
+    node: str
+    capture_id: str
+    capture: str
+    labels: dict[str, str]
+    heard_at: float
+    rank: int | None = None
+    device_id: int | None = None
+    lanes: dict[str, Lane] = field(default_factory=dict)
+    # The winning revisions of its `capture` events, and of retracted collectives.
+    notes: dict[str, Heard] = field(default_factory=dict)
+    withdrawn: dict[str, int] = field(default_factory=dict)
+    heartbeat: Heard | None = None
+    latest_ns: int = 0
+    latest_is_paired: bool = False
+    too_many_losses: bool = False
+
+    def note(self, event: Heard) -> None:
+        known = self.notes.get(event.id)
+        if known is None and len(self.notes) >= _MOST_NOTES and event.state == "lost":
+            self.too_many_losses = True
+        elif (known is None and len(self.notes) < 2 * _MOST_NOTES) or (known and event.rev > known.rev):
+            self.notes[event.id] = event
+
+    def retract(self, event: Heard) -> None:
+        self.withdrawn[event.id] = max(event.rev, self.withdrawn.get(event.id, 0))
+        if len(self.withdrawn) > _MOST_NOTES:
+            del self.withdrawn[next(iter(self.withdrawn))]
+        for lane in self.lanes.values():
+            lane.withdraw(hash(event.id), event.rev)
+
+    def said(self, state: str) -> Heard | None:
+        return next((note for note in self.notes.values() if note.state == state), None)
+
+    @property
+    def ended(self) -> Heard | None:
+        ended = self.said("ended")
+        # A later collective shows that it woke, even if the retraction has not come.
+        return ended if ended and (ended.clean or ended.time_ns >= self.latest_ns) else None
+
+    @property
+    def whole_after_ns(self) -> float:
+        """No host record is missing after this time. A loss that does not say where it ends may be anywhere."""
+        losses = (note for note in self.notes.values() if note.state == "lost" and "stars_soc" not in (note.file or ""))
+        return math.inf if self.too_many_losses else max((note.end_ns or math.inf for note in losses), default=-1)
+
+    @property
+    def awaits_a_pair(self) -> bool:
+        beat = self.heartbeat
+        return bool(beat.paired) if beat and beat.time_ns >= self.latest_ns else self.latest_is_paired
+
+    def silence(self, lane: Lane | None) -> float:
+        """The seconds, on its own clock, for which its daemon vouches that it has launched nothing in the group."""
+        if ended := self.ended:
+            return 0.0 if ended.clean else math.inf
+        if (beat := self.heartbeat) is None:
+            return 0.0
+        quiet_ns, last_seqs = (beat.quiet_ns or 0) if beat.caught_up else 0, beat.last_seqs or {}
+        if lane is None:
+            return 0.0 if last_seqs else quiet_ns / 1e9
+        last_seq = lane.first_seq + len(lane) - 1
+        last_ns = lane.cell(last_seq, TIME)
+        # Else some of its collectives are still on their way, or the heartbeat is older than they are.
+        if last_ns is None or last_seqs.get(lane.group, math.inf) > last_seq or beat.time_ns < last_ns:
+            return 0.0
+        return (beat.time_ns - last_ns + quiet_ns) / 1e9

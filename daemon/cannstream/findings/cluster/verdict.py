@@ -1,0 +1,22 @@
+"""What a rule concludes about one rank in one group."""
+
+from dataclasses import dataclass
+
+from cannstream.events.table import Fields
+from cannstream.findings.cluster.ranks import Member
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    rule: str
+    member: Member
+    group: str
+    rank: int | None
+    # How many ranks were compared.
+    ranks: int
+    time_ns: int
+    # Follows the rank's name in a sentence.
+    charge: str
+    evidence: Fields
+    # Set if the fault is already over.
+    end_ns: int | None = None
