@@ -41,20 +41,20 @@ def tangle(tmp_path, seed):
 def test_any_order_of_arrival(tmp_path, seed):
     source, target, rng, limit = tangle(tmp_path, seed)
     live = follow(source, target, rng, limit=limit)
-    assert live.settled() == replayed(source).settled()
+    assert live.facts() == replayed(source).facts()
     assert live.rereads == 0
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_crashes_at_any_moment(tmp_path, seed):
     source, target, rng, limit = tangle(tmp_path, seed + 1_000_000)
-    assert follow(source, target, rng, limit=limit, crashes=0.03).settled() == replayed(source).settled()
+    assert follow(source, target, rng, limit=limit, crashes=0.03).facts() == replayed(source).facts()
 
 
 @pytest.mark.parametrize("seed", SEEDS[::3])
 def test_slices_that_arrive_out_of_order(tmp_path, seed):
     source, target, rng, limit = tangle(tmp_path, seed + 2_000_000)
-    assert follow(source, target, rng, limit=limit, in_order=False).settled() == replayed(source).settled()
+    assert follow(source, target, rng, limit=limit, in_order=False).facts() == replayed(source).facts()
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -82,7 +82,7 @@ def test_both_encodings_say_the_same(tmp_path, seed):
 def test_reference_captures_in_any_order_and_with_crashes(tmp_path, case):
     (source,) = (CORPUS / case).glob("PROF_*")
     live = follow(source, tmp_path / source.name, random.Random(case), crashes=0.02)
-    assert live.settled() == replayed(source).settled()
+    assert live.facts() == replayed(source).facts()
 
 
 @needs_shared

@@ -17,7 +17,7 @@ from cannstream.metrics.registry import MAX_CAPTURES, Metrics, check_label_name
 from cannstream.metrics.tally import MAX_LABEL_LENGTH
 from cannstream.metrics.workload import Workload
 from cannstream.sinks.base import SinkStats
-from support.scrapes import collectives, host_task, kernel, samples, series, spans, tasks, transfer, value
+from support.scrapes import collectives, host_task, kernel, runs, samples, series, spans, tasks, transfer, value
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
 
@@ -261,6 +261,9 @@ def full_scrape():
     capture.observe(tasks(kernel(AWKWARD), transfer(group="tp", link="HCCS", transport="SDMA", bytes=1)))
     capture.observe(collectives({"group": AWKWARD}))
     capture.observe(spans(("acl", AWKWARD, 1)))
+    capture.observe(runs((0, 10, {"kind": "compute", "op_type": AWKWARD})))
+    capture.hear("step", {"duration_ns": 5}, is_revision=False)
+    capture.hear("finding", {"rule": "idle_device", "state": "open"}, is_revision=False)
     metrics.observe_publish(0.1)
     return metrics.render()
 

@@ -19,6 +19,8 @@ from cannstream.pipeline.outlet import Delivery
 from cannstream.pipeline.replay import replay_capture
 from cannstream.pipeline.revisions import Revisions
 
+CONCLUSIONS = ("step", "finding")
+
 
 class Collected:
     """Stands where the sink does, and keeps every event."""
@@ -46,6 +48,10 @@ class Collected:
         )
         wanted = (event for event in winners if fields.items() <= event.items())
         return sorted(wanted, key=lambda event: (event["time_ns"], event["id"]))
+
+    def facts(self):
+        """The settled events that late records cannot leave different from a replay's."""
+        return self.settled(*(name for name in EVENT_TYPES if name not in CONCLUSIONS))
 
     def losses(self):
         return self.settled("capture", state="lost")

@@ -84,7 +84,8 @@ class Habits(Analyst):
     def _count(self, table: Table) -> None:
         times, forms = _times(table), table.forms
         if table.type == "api":
-            self._add(forms, _call_sorts, times, np.maximum(times - table.numbers("time_ns"), 0))
+            if any(map(_call_sorts, forms.values)):
+                self._add(forms, _call_sorts, times, np.maximum(times - table.numbers("time_ns"), 0))
             return
         state = self._state
         state.first_ns, state.last_ns = state.first_ns or int(times[0]), max(state.last_ns, int(times[-1]))
