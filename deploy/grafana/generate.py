@@ -87,7 +87,7 @@ def table(title: str, description: str, query: str, *, hide: tuple[str, ...] = (
     return Panel(title, description, "none", {"": query}, "table", settings={"transformations": [tidy]})
 
 
-def choice(label: str, title: str, series: str, *, many: bool = True) -> Json:
+def choice(label: str, title: str, series: str) -> Json:
     return {
         "type": "query",
         "name": label,
@@ -99,9 +99,12 @@ def choice(label: str, title: str, series: str, *, many: bool = True) -> Json:
         "allowCustomValue": False,
         "refresh": 2,
         "sort": 1,
-        "multi": many,
-        "includeAll": many,
-    } | ({"allValue": ".*", "current": {"text": "All", "value": "$__all"}} if many else {})
+        "multi": True,
+        "includeAll": True,
+        # Also matches series that lack the label, as those of a job with no name do.
+        "allValue": ".*",
+        "current": {"text": "All", "value": "$__all"},
+    }
 
 
 NODE_CHOICE = choice("instance", "Node", "cannstream_ready")
@@ -140,9 +143,9 @@ CLUSTER = [
     ),
     Panel(
         "Rank skew",
-        "How late each rank of the chosen job comes to its collectives, in its worst group. A straggler is a stripe.",
+        "How late each rank of the chosen jobs comes to its collectives, in its worst group. A straggler is a stripe.",
         "s",
-        {"{{rank}}": f"max by (rank) (cannstream_cluster_rank_lateness_seconds{{{GROUPS}}})"},
+        {"{{job_id}} {{rank}}": f"max by (job_id, rank) (cannstream_cluster_rank_lateness_seconds{{{GROUPS}}})"},
         "heatmap",
         24,
         10,
@@ -161,7 +164,7 @@ CLUSTER = [
     ),
     Panel(
         "Collectives lined up",
-        "For the chosen job. A hang brings this to 0.",
+        "For the chosen jobs. A hang brings this to 0.",
         "ops",
         {"{{group}}": rate("cluster_collectives_total", GROUPS, "group")},
     ),
@@ -328,7 +331,7 @@ def dashboard(name: str, title: str, variables: list[Json], panels: list[Panel])
 
 
 def files() -> dict[str, str]:
-    job_choice = choice("job_id", "Job", "cannstream_cluster_ranks", many=False)
+    job_choice = choice("job_id", "Job", "cannstream_cluster_ranks")
     group_choice = choice("group", "Group", f"cannstream_cluster_ranks{{{chosen('job_id')}}}")
     capture_choice = choice("capture", "Capture", f"cannstream_lag_seconds{{{NODES}}}")
     boards = (

@@ -1,6 +1,7 @@
 import json
 import signal
 import socket
+import subprocess
 from urllib.request import urlopen
 
 import pytest
@@ -67,3 +68,30 @@ def test_it_fails_when_no_broker_takes_the_events():
     assert result.returncode == 1
     assert last.startswith("cannstream: not every event was delivered")
     assert address in last
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("slow", "straggler (open): Rank 2 "),
+        (" Hang:1", "hang (open): Rank 1 "),
+        ("mismatch:0", "mismatch (open): Rank 0 "),
+    ],
+)
+def test_each_fault_is_named_and_the_demo_still_stops_cleanly(fault, words):
+    with started("demo", "--seconds", 60, "--ranks", 3, "--fault", fault, stdout=subprocess.PIPE) as process:
+        first = next((line for line in process.stdout if line.startswith(("straggler", "hang", "mismatch"))), "")
+        assert first.startswith(words)
+        process.terminate()
+        _, errors = process.communicate(timeout=30)
+        assert process.returncode == 0, errors
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("slw", "did you mean slow"), ("slow:x", "not a rank"), ("slow:", "not a rank"), ("idle:4", "0 to 3")],
+)
+def test_a_fault_that_cannot_be_is_refused(fault, words):
+    result = cannstream("demo", "--fault", fault)
+    assert result.returncode == 2
+    assert words in result.stderr

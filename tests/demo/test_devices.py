@@ -16,7 +16,6 @@ RANKS = 3
 def simulate(folder, fault=None, steps=4):
     job = Job(folder, RANKS, device_logs=True, fault=fault)
     job.stop(job.origin.stamp + steps * STEP_NS)
-    return job.origin.stamp
 
 
 def runs(folder, device, stream):
@@ -30,14 +29,14 @@ def runs(folder, device, stream):
 
 
 def test_streams_run_in_order_and_collectives_wait_for_the_last_rank(tmp_path):
-    start = simulate(tmp_path, Fault("slow", 1, first_step=0), steps=3)
+    simulate(tmp_path, Fault("slow", 1, first_step=0), steps=3)
     for stream in (COMPUTE_STREAM, HCCL_STREAM):
         stamps = [stamp for run in runs(tmp_path, 0, stream) for stamp in run]
         assert len(stamps) > 200
         assert stamps == sorted(stamps)
-    # A collective begins with an event wait, a notify record and a notify wait.
-    early, late = (runs(tmp_path, device, HCCL_STREAM)[2] for device in (0, 1))
-    assert early[0] < start + 5_000_000 < start + 50_000_000 < late[0]
+    # A collective begins with an event wait, a notify record and a notify wait, and has seven tasks in all.
+    early, late = (runs(tmp_path, device, HCCL_STREAM)[7 + 2] for device in (0, 1))
+    assert late[0] - early[0] > 5_000_000
     assert early[1] == late[1]
 
 

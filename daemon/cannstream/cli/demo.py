@@ -20,6 +20,9 @@ from cannstream.pipeline.options import DaemonOptions, PipelineError
 
 log = logging.getLogger(__name__)
 
+# Far shorter than a real job needs, so that a hang is named while you watch.
+HANG_SECONDS = 3.0
+
 
 class _FaultAndRank(OneOf):
     def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
@@ -55,8 +58,10 @@ def demo(**values: Any) -> None:
     """Follow a simulated training job. Needs no NPU and no broker.
 
     The job writes captures in the profiler's format to a temporary folder, and the daemon reads them as it would any.
+    The analysis of `cannstream cluster` runs on the events that are sent.
     """
     values["fault"] = _placed(values["fault"], values["ranks"])
+    values["labels"].setdefault("job", "demo")
     with tempfile.TemporaryDirectory(prefix="cannstream-demo-") as folder:
         uvloop.run(_demo(Path(folder), values))
 
@@ -68,6 +73,9 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     from cannstream.cli.demo_view import View
     from cannstream.demo.job import Job
     from cannstream.demo.sampler import Sampler
+    from cannstream.findings.cluster.collector import ClusterCollector
+    from cannstream.findings.cluster.core import TYPES, Cluster, ClusterOptions
+    from cannstream.pipeline.cluster import TICK_SECONDS, Service
     from cannstream.pipeline.daemon import Daemon
     from cannstream.pipeline.state import StateFolder
 
@@ -75,6 +83,10 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     state = StateFolder(options.state_dir)
     sink = Sampler(common.chosen_sink(values, append=True), values["encoding"])
     daemon = Daemon(options, common.event_options(values), sink, state=state)
+    cluster = Cluster(ClusterOptions(hang_seconds=HANG_SECONDS))
+    service = Service(cluster, sink, values["encoding"])
+    sink.listen(TYPES, lambda event: cluster.feed(event, time.time()))
+    daemon.metrics.registry.register(ClusterCollector(cluster))
     ranks: int = values["ranks"]
     job = Job(options.watch[0], ranks, device_logs=True, fault=values["fault"])
     if values["seconds"]:
@@ -85,7 +97,13 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
 
     async def run_job() -> None:
         try:
-            await job.run(stop_job)
+            running = asyncio.create_task(job.run(stop_job))
+            while not running.done():
+                await asyncio.wait([running], timeout=TICK_SECONDS)
+                findings = cluster.tick(time.time())
+                if "finding" in values["types"] and not following.done():
+                    service.send(findings)
+            running.result()
             # A daemon leaves the end of a capture for its next start, and this one has none.
             deadline = time.monotonic() + options.drain_seconds
             while not (all_read() or following.done()) and time.monotonic() < deadline:
@@ -94,7 +112,8 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
             stop_daemon.set()
 
     screen = sys.stderr if values["sink"] == "-" else sys.stdout
-    view = View(daemon, sink, screen, live=screen.isatty() and not (values["sink"] == "-" and sys.stdout.isatty()))
+    live = screen.isatty() and not (values["sink"] == "-" and sys.stdout.isatty())
+    view = View(daemon, cluster, sink, screen, live=live)
     with common.listening(values["listen"], daemon, sink):
         log.info("a simulated job of %d ranks writes to %s", ranks, options.watch[0])
         following = asyncio.create_task(daemon.run(stop_daemon))

@@ -1,4 +1,4 @@
-"""What the demo shows: a few of the events, and figures from the daemon's own metrics."""
+"""What the demo shows: the findings, a few of the events, and figures from the daemon's own metrics."""
 
 import asyncio
 import json
@@ -15,27 +15,33 @@ from rich.text import Text
 
 from cannstream.cli.terminal import printable, summary
 from cannstream.demo.sampler import Sampler
+from cannstream.findings.cluster.core import Cluster
 from cannstream.metrics import catalog
 from cannstream.pipeline.daemon import Daemon
 
 REFRESH_SECONDS = 1.0
 RECENT_EVENTS = 5
 TOP_ROWS = 4
+SHOWN_FINDINGS = 3
+BAR_WIDTH = 20
 
 Event = dict[str, Any]
 
 
 class View:
-    """Redraws in place if `live`. Otherwise prints a line and a whole event at each refresh."""
+    """Redraws in place if `live`. Otherwise prints a line, a whole event and any new findings at each refresh."""
 
-    def __init__(self, daemon: Daemon, sink: Sampler, screen: TextIO, *, live: bool) -> None:
+    def __init__(self, daemon: Daemon, cluster: Cluster, sink: Sampler, screen: TextIO, *, live: bool) -> None:
         self._daemon = daemon
+        self._cluster = cluster
         self._sink = sink
         self._screen = screen
         self._live = live
         self._began = time.monotonic()
         self._recent: deque[Event] = deque(maxlen=RECENT_EVENTS)
         self._shown: Counter[str] = Counter()
+        self._findings: dict[str, Event] = {}
+        sink.listen(("finding",), self._note)
 
     async def show(self, until: asyncio.Future[Any]) -> None:
         if not self._live:
@@ -56,6 +62,15 @@ class View:
                     self._recent.append(event)
                 display.update(self._page(), refresh=True)
 
+    def _note(self, finding: Event) -> None:
+        if finding.get("retracted"):
+            self._findings.pop(finding["id"], None)
+            return
+        is_news = _title(finding) not in map(_title, self._findings.values())
+        self._findings[finding["id"]] = finding
+        if is_news and not self._live:
+            print(printable(f"{_title(finding)}: {finding['summary']}"), file=self._screen)
+
     def _pick(self, number: int) -> list[Event]:
         """Some of the latest events, of the kinds that have been shown least."""
         events = [event for event in self._sink.take() if not event.get("retracted")]
@@ -74,10 +89,10 @@ class View:
     def _page(self) -> RenderableType:
         samples = [sample for family in self._daemon.metrics.collect() for sample in family.samples]
 
-        def top(spec: catalog.Spec, label: str, title: str, unit: str, scale: float = 1) -> Table:
+        def top(spec: catalog.Spec, label: str, title: str, unit: str, scale: float = 1, **only: str) -> Table:
             sums: dict[str, float] = {}
             for sample in samples:
-                if sample.name == spec.name:
+                if sample.name == spec.name and only.items() <= sample.labels.items():
                     sums[sample.labels[label]] = sums.get(sample.labels[label], 0) + sample.value / scale
             rows = sorted(sums.items(), key=lambda row: -row[1])[:TOP_ROWS]
             return _table([title, Column(unit, justify="right")], [(name, f"{value:,.0f}") for name, value in rows])
@@ -86,15 +101,43 @@ class View:
         figures.add_row(
             top(catalog.LAUNCHES, "op_type", "Operator", "launches"),
             top(catalog.ACL_SECONDS, "call", "ACL call", "ms", 1e-3),
+            self._lateness(),
         )
         figures.add_row(
             top(catalog.TASKS, "kind", "Kind", "tasks"),
             top(catalog.COLLECTIVE_BYTES, "op_type", "Collective", "MB", 1e6),
+            top(catalog.DEVICE_SECONDS, "op_type", "Operator", "ms on devices", 1e-3, kind="compute"),
         )
         rows = [(_kind(event), str(event.get("device_id", "")), _name(event), _detail(event)) for event in self._recent]
         recent = _table(["Event", "Device", "Name", Column("", ratio=1)], rows)
         recent.expand = True
-        return Group("", Text(self._headline(), "bold"), "", figures, "", recent)
+        return Group("", Text(self._headline(), "bold"), "", self._verdicts(), "", figures, "", recent)
+
+    def _verdicts(self) -> RenderableType:
+        if not self._findings:
+            return Text("No findings.", "green")
+        # Open ones first, and of those the ones across ranks.
+        alike = Counter(map(_title, self._findings.values()))
+        one_of_each = {_title(finding): finding for finding in self._findings.values()}
+        ordered = sorted(one_of_each.values(), key=lambda each: (each["state"] != "open", "ranks" not in each))
+        table = Table.grid(Column(no_wrap=True), Column(), padding=(0, 2))
+        for finding in ordered[:SHOWN_FINDINGS]:
+            colour = "red" if finding["state"] == "open" else "green"
+            table.add_row(Text(_title(finding), f"bold {colour}"), Text(printable(finding["summary"]), "bold"))
+            times = alike[_title(finding)]
+            table.add_row(f"{times} times" if times > 1 else "", Text(printable(finding["advice"])))
+        if len(ordered) > SHOWN_FINDINGS:
+            table.add_row("", f"and {len(ordered) - SHOWN_FINDINGS} more")
+        return table
+
+    def _lateness(self) -> Table:
+        worst: dict[int, float] = {}
+        for (_, _, rank), seconds in sorted(self._cluster.figures.lateness.items()):
+            worst[rank] = max(seconds, worst.get(rank, 0))
+        latest = sorted(worst.items(), key=lambda row: -row[1])[:TOP_ROWS]
+        full_bar = max([0.1, *worst.values()])
+        rows = [(str(rank), f"{late * 1e3:,.0f}", "█" * round(BAR_WIDTH * late / full_bar)) for rank, late in latest]
+        return _table(["Rank", Column("ms late", justify="right"), Column("", style="red")], rows)
 
 
 def _table(columns: list[str | Column], rows: list[Any]) -> Table:
@@ -104,13 +147,17 @@ def _table(columns: list[str | Column], rows: list[Any]) -> Table:
     return table
 
 
+def _title(finding: Event) -> str:
+    return f"{finding['rule']} ({finding['state']})"
+
+
 def _kind(event: Event) -> str:
     return f"{event['kind']} task" if event["type"] == "task" else str(event["type"])
 
 
 def _name(event: Event) -> str:
     names = (event.get("compute", {}).get("op_type"), event.get("hccl", event).get("name"), event.get("task_type"))
-    return str(next(filter(None, names), event.get("state", "")))
+    return str(next(filter(None, (event.get("op_type"), *names, event.get("rule"))), event.get("state", "")))
 
 
 def _detail(event: Event) -> str:
@@ -123,6 +170,8 @@ def _detail(event: Event) -> str:
             return f"{size:,} bytes {direction}"
         case {"seq": seq, "group": group}:
             return f"number {seq} in {group}"
+        case {"duration_ns": duration}:
+            return f"took {duration / 1e3:,.0f} µs"
         case {"api": {"name": call}}:
             return f"in {call}"
     return str(event["capture"])

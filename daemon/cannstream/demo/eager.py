@@ -22,9 +22,10 @@ _KERNEL_TASKS = {
 }
 _FP16, _HCCS, _SDMA, _LOCAL = 3, 1, 0, 2
 _HCCS_BYTES_PER_US = 20_000
+_ALIGNMENT = 512
 _BRIEF_US = 2
 
-_SLOW_START_US, _SLOW_KERNELS = 100_000, 1.5
+_SLOW_HOST_US = 2_500
 _ALLOCATION_US = 6_000
 # Where in a step a rank hangs or differs: the last all-reduce.
 _FAULTY_PLACE = max(place for place, operation in enumerate(STEP) if isinstance(operation, Collective))
@@ -48,10 +49,8 @@ class EagerRank:
     def launch_step(self, fault: str | None) -> Iterator[Record]:
         self.work = []
         self._fault = fault
-        if fault == "slow":
-            self._spend(_SLOW_START_US)
         for place, operation in enumerate(STEP):
-            self._spend(150)
+            self._spend(_SLOW_HOST_US if fault == "slow" else 150)
             if fault == "hang" and place == _FAULTY_PLACE:
                 self.hung = True
                 return
@@ -80,8 +79,7 @@ class EagerRank:
             self._spend(_ALLOCATION_US)
             yield self._span(acl_call("aclrtMalloc"), begin)
         call, node, launch = self._spend(1), self._spend(8), self._spend(3)
-        run_us = kernel.run_us * (_SLOW_KERNELS if self._fault == "slow" else 1)
-        yield from self._task(task_type, COMPUTE_STREAM, run_us, kernel=f"{kernel.op_type}_high_performance")
+        yield from self._task(task_type, COMPUTE_STREAM, kernel.run_us, kernel=f"{kernel.op_type}_high_performance")
         yield self._span(KERNEL_LAUNCH, launch)
         yield self._span(LAUNCH, node, name)
         yield records.node_basic_info(
@@ -116,7 +114,7 @@ class EagerRank:
         yield records.hccl_op_info(self.now, collective.group, collective.count, algorithm="MESH", thread=self.thread)
 
     def _exchange(self, collective: Collective, peer: int) -> Iterator[Record]:
-        share = collective.count * 2 // (self.ranks if collective.reduces else 1)
+        share = collective.count * 2 // (self.ranks if collective.reduces else 1) // _ALIGNMENT * _ALIGNMENT
         transfer = (
             (TaskType.REDUCE_ASYNC_V2, "Reduce_Inline") if collective.reduces else (TaskType.MEMCPY_ASYNC, "Memcpy")
         )

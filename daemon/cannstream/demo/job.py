@@ -87,7 +87,7 @@ class Job:
 
     async def run(self, stop: asyncio.Event) -> None:
         """Keep up with the clock until told to stop, then finish the step and end cleanly."""
-        stamp = self.origin.stamp
+        stamp = named_at = self.origin.stamp
         while not stop.is_set() or any(collector.host_records for collector in self._collectors):
             await asyncio.sleep(TICK_SECONDS)
             if stop.is_set():
@@ -95,6 +95,11 @@ class Job:
             # After a pause, such as Ctrl-Z, catch up in small bites that leave the daemon its turns.
             stamp = min(time.monotonic_ns(), stamp + STEP_NS // 5)
             self.advance(stamp)
+            # On a busy machine the job's clock falls behind, but the daemon waits for names by the real one.
+            if time.monotonic_ns() - named_at >= NAMES_EVERY_NS // 2:
+                named_at = time.monotonic_ns()
+                for collector in self._collectors:
+                    collector.writer.flush_names()
         self._next_step_due = inf
         self.stop(stamp)
 

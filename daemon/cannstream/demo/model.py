@@ -68,7 +68,7 @@ def _attention(op_type: str, inputs: int, outputs: int) -> Kernel:
 
 
 _FORWARD = (
-    Collective("hcom_allGather_", "weights", HIDDEN * INNER // 16, reduces=False),
+    Collective("hcom_allGather_", "weights", HIDDEN * INNER // 4, reduces=False),
     _vector("RmsNorm", (_state, _scale), _state),
     _matmul(TOKENS, HIDDEN, 3 * HIDDEN),
     _attention("FlashAttentionScore", 3, 1),

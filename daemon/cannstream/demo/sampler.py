@@ -1,6 +1,6 @@
 """A sink that passes everything on to another, and lets the demo look at what went by."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import msgpack
@@ -16,7 +16,12 @@ class Sampler(Sink):
         self._sink = sink
         self._decode: Callable[[bytes], Any] = orjson.loads if encoding == "json" else msgpack.unpackb
         self._latest: dict[str, Parcel] = {}
+        self._listeners: list[tuple[Container[str], Callable[[dict[str, Any]], None]]] = []
         sink.on_acknowledged = self._acknowledge
+
+    def listen(self, types: Container[str], listener: Callable[[dict[str, Any]], None]) -> None:
+        """Have `listener` called with every event of these types."""
+        self._listeners.append((types, listener))
 
     def take(self) -> list[dict[str, Any]]:
         """The events of the latest parcel of each type, since the last call."""
@@ -27,6 +32,10 @@ class Sampler(Sink):
         self._sink.send(parcel)
         self.sent += 1
         self._latest[parcel.type] = parcel
+        for types, listener in self._listeners:
+            if parcel.type in types:
+                for event in parcel.events:
+                    listener(self._decode(event))
 
     def _acknowledge(self, seconds: float) -> None:
         self.acknowledged += 1
