@@ -9,7 +9,7 @@ from rich.text import Text
 
 from support.command import on_terminal
 
-ARGUMENTS = ("demo", "--fault", "slow:2")
+ARGUMENTS = ("demo", "--fault", "slow:2", "--node", "npu-07")
 PICTURE = Path(__file__).resolve().parents[2] / "docs" / "demo.svg"
 # Rich's own template loads a font from the web.
 TEMPLATE = """\
@@ -29,9 +29,7 @@ if __name__ == "__main__":
     _, drawn = on_terminal(*ARGUMENTS, "--seconds", 14)
     # Each frame begins by erasing the one before.
     frames = re.split(r"\r\x1b\[2K(?:\x1b\[1A\x1b\[2K)*", drawn.replace("\r\n", "\n"))
-    frame = [
-        each for each in frames if "straggler" in each and "straggler (cleared)" not in each and " INFO " not in each
-    ][-2]
+    frame = [each for each in frames if "straggler (open)" in each and " INFO " not in each][1]
     console = Console(file=io.StringIO(), record=True, width=120)
     console.print(Text.from_ansi(frame.strip("\n")))
     PICTURE.write_text(console.export_svg(title=" ".join(("cannstream", *ARGUMENTS)), code_format=TEMPLATE))

@@ -2,6 +2,7 @@ import json
 import signal
 import socket
 import subprocess
+from contextlib import ExitStack
 from urllib.request import urlopen
 
 import pytest
@@ -70,21 +71,24 @@ def test_it_fails_when_no_broker_takes_the_events():
     assert address in last
 
 
-@pytest.mark.parametrize(
-    ("fault", "words"),
-    [
-        ("slow", "straggler (open): Rank 2 "),
-        (" Hang:1", "hang (open): Rank 1 "),
-        ("mismatch:0", "mismatch (open): Rank 0 "),
-    ],
-)
-def test_each_fault_is_named_and_the_demo_still_stops_cleanly(fault, words):
-    with started("demo", "--seconds", 60, "--ranks", 3, "--fault", fault, stdout=subprocess.PIPE) as process:
-        first = next((line for line in process.stdout if line.startswith(("straggler", "hang", "mismatch"))), "")
-        assert first.startswith(words)
-        process.terminate()
-        _, errors = process.communicate(timeout=30)
-        assert process.returncode == 0, errors
+def test_each_fault_is_named_and_the_demo_still_stops_cleanly():
+    faults = {
+        "slow": "straggler (open): Rank 2 ",
+        " Hang:1": "hang (open): Rank 1 ",
+        "mismatch:0": "mismatch (open): Rank 0 ",
+    }
+    # Side by side, since each mostly waits for the clock.
+    with ExitStack() as stack:
+        demos = [
+            stack.enter_context(started("demo", "--ranks", 3, "--fault", fault, stdout=subprocess.PIPE))
+            for fault in faults
+        ]
+        for process, words in zip(demos, faults.values(), strict=True):
+            first = next((line for line in process.stdout if line.startswith(("straggler", "hang", "mismatch"))), "")
+            assert first.startswith(words)
+            process.terminate()
+            _, errors = process.communicate(timeout=30)
+            assert process.returncode == 0, errors
 
 
 @pytest.mark.parametrize(
