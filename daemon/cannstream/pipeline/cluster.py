@@ -42,6 +42,8 @@ class Service:
             self.sink.send(Parcel("finding", f"{event['node']}/{event['capture']}".encode(), [self._encode(event)]))
 
     async def read_file(self, source: str) -> None:
+        # A file is judged whole.
+        may_be_live = not await asyncio.to_thread(os.path.isfile, source)
         lock = threading.Lock()
         outcome: Future[None] = Future()
 
@@ -61,8 +63,7 @@ class Service:
         with suppress(PipeClosed):
             while (await asyncio.wait([fed], timeout=TICK_SECONDS))[1]:
                 self.pulse.last_turn = time.monotonic()
-                # A file is judged whole. Only a pipe can be live.
-                if not os.path.isfile(source):
+                if may_be_live:
                     with lock:
                         self.send(self.cluster.tick(time.time()))
                     await self.sink.room()

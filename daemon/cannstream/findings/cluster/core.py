@@ -135,10 +135,11 @@ class Cluster:
         if lane.cell(heard.seq, IDENT) == ident:
             if lane.cell(heard.seq, REV) == heard.rev:
                 return
-        elif heard.time_ns <= member.latest_ns:
-            # A revision may have moved it to another `seq` or group.
-            if any(each.withdraw(ident, heard.rev) for each in member.lanes.values()):
-                return
+        # A revision may have moved it to another `seq` or group.
+        elif heard.time_ns <= member.latest_ns and any(
+            each.withdraw(ident, heard.rev) for each in member.lanes.values()
+        ):
+            return
         if heard.seq >= lane.first_seq + len(lane):
             self._collectives[member.job, heard.group] += 1
         if heard.time_ns >= member.latest_ns:
@@ -186,10 +187,9 @@ class Cluster:
                 for lane, seconds in late.items():
                     if lane.rank is not None and not _is_gone(lane.member, now):
                         lateness[job, group, lane.rank] = max(seconds, lateness.get((job, group, lane.rank), 0))
-                # What is in doubt must be seen again at the next tick.
-                if not found and not final:
-                    for each in cohort:
-                        each.lane.fresh //= 2
+                # By halves, so that a verdict on a backlog is seen again, and confirmed.
+                for each in cohort:
+                    each.lane.fresh //= 2
             for lane in lanes:
                 lane.fresh = min(lane.fresh, len(lane))
 

@@ -21,7 +21,7 @@ _MOST_WORDS = 4096
 _MOST_NOTES = 256
 _LONGEST_HOLE = 1024
 
-Whole = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Whole = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Name = Annotated[str, msgspec.Meta(max_length=4096)]
 
 
@@ -42,7 +42,7 @@ class Heard(msgspec.Struct):
     rank: Whole | None = None
     rank_size: Whole | None = None
     device_id: Whole | None = None
-    seq: Whole | None = None
+    seq: Annotated[int, msgspec.Meta(ge=0, le=2**48)] | None = None
     data_type: Name | None = None
     count: Whole | None = None
     state: str | None = None

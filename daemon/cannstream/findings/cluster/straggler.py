@@ -19,7 +19,7 @@ _LEAST_LOSSES = 5
 _LOSSES_FOR_A_GAIN = 2.5
 # Of an interval. Above any clock's drift, and the slewing that corrects it.
 _LEAST_SHARE = 0.02
-_TIMES_THE_PEERS = 3
+_TIMES_THE_PEERS = 4
 
 
 def stragglers(
@@ -44,7 +44,7 @@ def stragglers(
     losses, gains = excess > bar, excess < -bar
     # How much a rank strays from the others, whichever way.
     unrest = np.nan_to_num(np.abs(excess))
-    usual_unrest = np.median(unrest, axis=0) if len(lined) > 2 else np.zeros(len(columns))
+    all_unrest = unrest.sum(axis=0)
 
     verdicts, lateness = [], {}
     for at, each in enumerate(lined):
@@ -64,10 +64,12 @@ def stragglers(
             is_now = stop == len(known)
             if is_now:
                 lateness[each.lane] = float(behind.mean())
+            own_unrest = unrest[at, window].sum()
+            peers_unrest = (all_unrest[window].sum() - own_unrest) / (len(lined) - 1)
             is_proven = (
                 lost >= _LEAST_LOSSES * (3 if len(lined) == 2 else 1)
                 and lost >= _LOSSES_FOR_A_GAIN * gained
-                and unrest[at, window].sum() >= _TIMES_THE_PEERS * usual_unrest[window].sum()
+                and (len(lined) == 2 or own_unrest >= _TIMES_THE_PEERS * peers_unrest)
             )
             if is_proven or (is_now and each.lane.member in accused):
                 latest = (window, behind, lost, is_now)
