@@ -15,11 +15,11 @@ import uvloop
 from cannstream.cli import common
 from cannstream.cli.settings import setting
 from cannstream.cli.values import Number, OneOf
-from cannstream.demo.faults import FAULTS, Fault
 from cannstream.pipeline.options import DaemonOptions, PipelineError
 
 log = logging.getLogger(__name__)
 
+FAULTS = ("slow", "hang", "mismatch", "idle")
 # Far shorter than a real job needs, so that a hang is named while you watch.
 HANG_SECONDS = 3.0
 
@@ -28,21 +28,19 @@ class _FaultAndRank(OneOf):
     def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
         return f"{super().get_metavar(param, ctx)}[:RANK]"
 
-    def parse(self, text: str) -> Fault:
+    def parse(self, text: str) -> tuple[str, int | None]:
         kind, colon, rank = text.partition(":")
         if colon and not rank.strip().isdecimal():
             raise ValueError(f"{rank!r} is not a rank's number")
-        return Fault(super().parse(kind), int(rank) if colon else None)
+        return super().parse(kind), int(rank) if colon else None
 
 
-def _placed(fault: Fault | None, ranks: int) -> Fault | None:
-    if fault is None:
-        return None
-    if fault.rank is None:
-        return fault if fault.kind == "idle" else Fault(fault.kind, ranks - 1)
-    if fault.rank >= ranks:
-        raise click.UsageError(f"--fault names rank {fault.rank}, but the ranks are 0 to {ranks - 1}; see --ranks")
-    return fault
+def _placed(kind: str, rank: int | None, ranks: int) -> tuple[str, int | None]:
+    if rank is None:
+        return kind, None if kind == "idle" else ranks - 1
+    if rank >= ranks:
+        raise click.UsageError(f"--fault names rank {rank}, but the ranks are 0 to {ranks - 1}; see --ranks")
+    return kind, rank
 
 
 @click.command()
@@ -60,7 +58,9 @@ def demo(**values: Any) -> None:
     The job writes captures in the profiler's format to a temporary folder, and the daemon reads them as it would any.
     The analysis of `cannstream cluster` runs on the events that are sent.
     """
-    values["fault"] = _placed(values["fault"], values["ranks"])
+    if values["fault"]:
+        kind, rank = values["fault"]
+        values["fault"] = _placed(kind, rank, values["ranks"])
     values["labels"].setdefault("job", "demo")
     with tempfile.TemporaryDirectory(prefix="cannstream-demo-") as folder:
         uvloop.run(_demo(Path(folder), values))
@@ -71,6 +71,7 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     common.on_stop_signal(stop_job.set)
 
     from cannstream.cli.demo_view import View
+    from cannstream.demo.faults import Fault
     from cannstream.demo.job import Job
     from cannstream.demo.sampler import Sampler
     from cannstream.findings.cluster.collector import ClusterCollector
@@ -88,7 +89,7 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     sink.listen(TYPES, lambda event: cluster.feed(event, time.time()))
     daemon.metrics.registry.register(ClusterCollector(cluster))
     ranks: int = values["ranks"]
-    job = Job(options.watch[0], ranks, device_logs=True, fault=values["fault"])
+    job = Job(options.watch[0], ranks, device_logs=True, fault=Fault(*values["fault"]) if values["fault"] else None)
     if values["seconds"]:
         asyncio.get_running_loop().call_later(values["seconds"], stop_job.set)
 

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-FAULTS = ("slow", "hang", "mismatch", "idle")
 # Three seconds in, so that there is a healthy job to compare with.
 FIRST_FAULTY_STEP = 12
 
 
 @dataclass(frozen=True, slots=True)
 class Fault:
+    # `slow`, `hang`, `mismatch` or `idle`.
     kind: str
     # None is every rank.
     rank: int | None
