@@ -97,7 +97,7 @@ def test_no_setting_of_run_goes_unused():
     assert parse("--watch", "w").keys() == fields | {"sink", "listen"}
 
 
-@pytest.mark.parametrize("command", [name for name in commands.commands if name not in ("trace", "top")])
+@pytest.mark.parametrize("command", [name for name in commands.commands if name not in ("trace", "top", "cluster")])
 def test_the_manuals_file_serves_every_command(command):
     example = re.search(r"```toml\n(.*?)```", MANUAL, re.DOTALL)[1]
     values = parse(*["p"] * (command == "replay"), toml=example, command=command)

@@ -11,6 +11,8 @@ from support.ranks import make
 from support.shared import needs_shared
 
 HANG_SECONDS = 3
+# With this ending to its name, the slow job has one group at each process.
+JOB = 2
 
 
 @needs_shared
@@ -46,7 +48,7 @@ def test_two_processes_name_each_fault_once_and_hand_it_over(kafka, tmp_path, re
                 Daemon(
                     tmp_path / f"node-{rule}",
                     "--label",
-                    f"job={rule}",
+                    f"job={rule}{JOB}",
                     "--kafka-cluster-topic",
                     topic,
                     sink=kafka.url(f"{topic}-all"),
@@ -68,6 +70,7 @@ def test_two_processes_name_each_fault_once_and_hand_it_over(kafka, tmp_path, re
             record_property(f"{rule}_seconds", time.monotonic() - began)
             print(f"{rule} named after {time.monotonic() - began:.1f} s")
         assert time.monotonic() - began > HANG_SECONDS
+        wait_for(lambda: said("straggler", "a") and said("straggler", "b"))
 
         for process in first:
             process.terminate()
@@ -83,5 +86,5 @@ def test_two_processes_name_each_fault_once_and_hand_it_over(kafka, tmp_path, re
     assert said("straggler", "c") == [], "it was open already, and still is"
     for rule, rank in (("straggler", 1), ("hang", 2)):
         assert len({each["id"] for each in said(rule)}) == 1
-        assert {(each["job"], *each["ranks"]) for each in said(rule)} == {(rule, rank)}
+        assert {(each["job"], *each["ranks"]) for each in said(rule)} == {(f"{rule}{JOB}", rank)}
     assert said("mismatch") == []

@@ -26,7 +26,7 @@ _KAFKA_LISTEN = Endpoint("127.0.0.1", 9479)
     "--source",
     type=Text(),
     metavar="SOURCE",
-    required=True,
+    default="-",
     help="Where events come from: - for standard input, a file, or kafka://HOST:PORT[,HOST:PORT]/TOPIC.",
 )
 @common.sink_setting("-")

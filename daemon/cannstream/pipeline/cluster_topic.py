@@ -138,6 +138,10 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
                 findings = service.cluster.tick(time.time())
                 ticked_at = now if time.monotonic() - now < TICK_SECONDS / 2 else time.monotonic()
                 service.send(findings)
+                figures = service.cluster.figures
+                in_use = figures.ranks.keys() | {(each.get("job", ""), each["group"]) for each in figures.open_findings}
+                for place in self._places.values():
+                    place.groups &= in_use
                 if findings or now - committed_at >= _COMMIT_SECONDS:
                     committed_at = now
                     await self._commit()
@@ -192,9 +196,6 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         for partition, place in places.items():
             while place.inherited:
                 cluster.ledger.adopt(place.inherited.pop(), time.time())
-            if self._is_current:
-                named = {(each.get("job", ""), each["group"]) for each in cluster.figures.open_findings}
-                place.groups &= named | cluster.figures.ranks.keys()
             # The collectives before a hang must stay within reach for as long as it lasts.
             if not place.groups & hung:
                 place.marks.append((now, positions[partition]))
