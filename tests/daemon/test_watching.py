@@ -124,3 +124,17 @@ def test_a_capture_deleted_before_its_end_reports_that_records_may_be_lost(tmp_p
         until_tasks(daemon, 1)
         shutil.rmtree(capture.path)
         until_states(daemon, "began", "lost", "ended")
+
+
+def test_runs_are_sent_without_an_end_marker(tmp_path):
+    with Daemon(tmp_path) as daemon:
+        capture = CaptureWriter(daemon.watched / "PROF")
+        launch(capture, 0)
+        (task,) = until_tasks(daemon, 1)
+        capture.device().add(r.run(T + 200, T + 230, 0))
+        capture.device().flush()
+
+        def linked():
+            assert [event["task"] for event in winners(daemon.sent()) if event["type"] == "run"] == [task["id"]]
+
+        daemon.eventually(linked)

@@ -4,7 +4,7 @@ import pytest
 
 from support.corpus import assert_all_match, assert_same, expected_live, playing, settled
 from support.daemon import Daemon
-from support.shared import needs_shared
+from support.shared import CHECKED_TYPES, needs_shared
 
 pytestmark = needs_shared
 
@@ -16,7 +16,7 @@ def test_all_cases_as_they_are_written(copies, replay_output, tmp_path, flags):
         with playing(copies, daemon.watched, *flags.split()):
             pass
         daemon.eventually(lambda: assert_same(settled(daemon.sent()), want))
-        assert_all_match(daemon.sent())
+        assert_all_match(daemon.sent(), types="task,hccl_op,fusion_op" if flags == "--no-end" else CHECKED_TYPES)
         assert daemon.running
         daemon.stop()
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from support.command import cannstream, winners
 from support.daemon import PATIENCE_SECONDS
 from support.engine import CONCLUSIONS
-from support.shared import CASES, CORPUS, check, play
+from support.shared import CASES, CHECKED_TYPES, CORPUS, check, play
 
 
 def copy_cases(folder, cases=CASES):
@@ -43,13 +43,13 @@ def replayed(folder):
     return result.stdout.encode()
 
 
-def assert_all_match(json_lines, cases=CASES):
+def assert_all_match(json_lines, cases=CASES, types=CHECKED_TYPES):
     """The events are those that msprof made of the cases, and no others."""
     by_capture = defaultdict(list)
     for line in json_lines.splitlines(keepends=True):
         by_capture[json.loads(line)["capture"]].append(line)
     assert sorted(by_capture) == sorted(f"PROF_{case}" for case in cases)
-    results = {case: check(case, b"".join(by_capture[f"PROF_{case}"])) for case in cases}
+    results = {case: check(case, b"".join(by_capture[f"PROF_{case}"]), types) for case in cases}
     faults = [f"{case}: {(done.stdout + done.stderr).decode()}" for case, done in results.items() if done.returncode]
     assert not faults, "\n".join(faults)
 
@@ -60,11 +60,15 @@ def settled(json_lines):
 
 
 def expected_live(replay_output, *, no_end=False):
-    """What `run` settles on. A capture with no end marker stays open for minutes, and its tasks must not wait."""
+    """What `run` settles on. A capture with no end marker stays open for minutes, and its tasks must not wait.
+
+    A job that is killed never writes its last device slice, and each case has only one.
+    """
     return {
         key: event
         for key, event in settled(replay_output).items()
         if event.get("state") != "ended" or (event["clean"] and not no_end)
+        if not (no_end and event["type"] == "run")
     }
 
 
