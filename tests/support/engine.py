@@ -19,7 +19,7 @@ from cannstream.pipeline.outlet import Delivery
 from cannstream.pipeline.replay import replay_capture
 from cannstream.pipeline.revisions import Revisions
 
-CONCLUSIONS = ("step", "finding")
+CONCLUSIONS = ("step", "finding", "hccl_run")
 
 
 class Collected:

@@ -25,7 +25,7 @@ def make(folder, seed=1, fault=None, ranks=8, steps=16):
 
 
 def replayed(folder):
-    result = cannstream("replay", folder, "--types", "hccl_op,capture")
+    result = cannstream("replay", folder, "--types", "hccl_op,hccl_run,capture")
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
 
@@ -198,4 +198,17 @@ INNOCENT = (
 
 
 def befallen(case, events, seed):
-    return case(events, seed % launches(events)[0]["rank_size"], random.Random(seed))
+    """Each device time stays with its launch, wherever the case moves that."""
+    times = {(event["capture"], event["launch_ns"]): event for event in events if event["type"] == "hccl_run"}
+    carried = [
+        event | {"timed": times.get((event["capture"], event["time_ns"]))} if event["type"] == "hccl_op" else event
+        for event in events
+        if event["type"] != "hccl_run"
+    ]
+    outcome = []
+    for event in case(carried, seed % launches(events)[0]["rank_size"], random.Random(seed)):
+        outcome.append({name: value for name, value in event.items() if name != "timed"})
+        if timed := event.get("timed"):
+            same = {name: event[name] for name in ("node", "capture", "labels", "seq") if name in event}
+            outcome.append(timed | same | {"id": event["id"] + "-run", "launch_ns": event["time_ns"]})
+    return outcome

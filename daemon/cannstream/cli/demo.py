@@ -19,7 +19,7 @@ from cannstream.pipeline.options import DaemonOptions, PipelineError
 
 log = logging.getLogger(__name__)
 
-FAULTS = ("slow", "hang", "mismatch", "idle")
+FAULTS = ("slow", "loader", "hang", "mismatch", "idle")
 # Far shorter than a real job needs, so that a hang is named while you watch.
 HANG_SECONDS = 3.0
 

@@ -26,6 +26,7 @@ _ALIGNMENT = 512
 _BRIEF_US = 2
 
 _SLOW_HOST_US = 2_500
+_LOADER_NS = 80_000_000
 _ALLOCATION_US = 6_000
 # Where in a step a rank hangs or differs: the last all-reduce.
 _FAULTY_PLACE = max(place for place, operation in enumerate(STEP) if isinstance(operation, Collective))
@@ -49,6 +50,8 @@ class EagerRank:
     def launch_step(self, fault: str | None) -> Iterator[Record]:
         self.work = []
         self._fault = fault
+        if fault == "loader":
+            self.now += _LOADER_NS
         for place, operation in enumerate(STEP):
             self._spend(_SLOW_HOST_US if fault == "slow" else 150)
             if fault == "hang" and place == _FAULTY_PLACE:

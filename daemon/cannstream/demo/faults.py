@@ -8,7 +8,7 @@ FIRST_FAULTY_STEP = 12
 
 @dataclass(frozen=True, slots=True)
 class Fault:
-    # `slow`, `hang`, `mismatch` or `idle`.
+    # `slow`, `loader`, `hang`, `mismatch` or `idle`.
     kind: str
     # None is every rank.
     rank: int | None

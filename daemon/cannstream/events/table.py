@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 VERSION = 1
-EVENT_TYPES = ("task", "hccl_op", "fusion_op", "run", "capture", "step", "finding", "heartbeat", "api")
+EVENT_TYPES = ("task", "hccl_op", "fusion_op", "run", "hccl_run", "capture", "step", "finding", "heartbeat", "api")
 DEFAULT_TYPES = tuple(name for name in EVENT_TYPES if name != "api")
 
 Ints = NDArray[np.int64]

@@ -206,6 +206,16 @@ class ApiEvent(Event, frozen=True, kw_only=True):
     span_type: Annotated[Name, _doc("The name of the span's type, such as launch.")] = None
 
 
+class HcclRunEvent(Event, frozen=True, kw_only=True):
+    """One collective on the device, from the start of its first task to the end of its last."""
+
+    duration_ns: Annotated[int, _doc("How long it took, with its wait for the other ranks.")]
+    launch_ns: Annotated[int, _doc("The time_ns of its hccl_op.")]
+    group: Group = None
+    seq: Annotated[Number, _doc("The seq of its hccl_op, as that was first sent.")] = None
+    device_id: Device = None
+
+
 class StepEvent(Event, frozen=True, kw_only=True):
     """One step of a job, by the host's clock, or the news that its steps cannot be told."""
 
@@ -258,6 +268,7 @@ CLASSES: dict[str, type[Event]] = {
     "hccl_op": HcclOpEvent,
     "fusion_op": FusionOpEvent,
     "run": RunEvent,
+    "hccl_run": HcclRunEvent,
     "capture": CaptureEvent,
     "step": StepEvent,
     "finding": FindingEvent,

@@ -2,6 +2,7 @@
 
 from cannstream.findings.analyst import Analyst
 from cannstream.findings.cluster.heartbeat import Heartbeat
+from cannstream.findings.collective_times import CollectiveTimes
 from cannstream.findings.habits import Habits
 from cannstream.findings.idle import IdleDevices
 from cannstream.findings.steps import Steps
@@ -11,4 +12,5 @@ ANALYSTS: dict[str, type[Analyst]] = {
     "habits": Habits,
     "idle": IdleDevices,
     "heartbeat": Heartbeat,
+    "collective_times": CollectiveTimes,
 }

@@ -82,13 +82,15 @@ class Outlet:
         totals, revisions = self.totals, self._delivery.revisions
         for event_type, same_type in groupby(events, lambda said: said.type):
             if self._is_sent(event_type, 1):
-                encoded = []
-                for _, suffix, fields, is_revision in same_type:
+                encoded, batch = [], list(same_type)
+                for _, suffix, fields, is_revision in batch:
                     counts = totals.revisions if is_revision else totals.events
                     (totals.retractions if "retracted" in fields else counts)[event_type] += 1
                     encoded.append(self._encoder.single(event_type, suffix, revisions.next(), fields))
                     if self._relay and event_type == "heartbeat":
                         self._relay.heartbeat(fields, encoded[-1])
+                if self._relay and event_type == "hccl_run":
+                    self._relay.device_times([said.fields["group"] for said in batch], encoded)
                 self._delivery.sink.send(Parcel(event_type, self._key, encoded, self._lost_as_oversize))
 
     def announce(self, suffix: str, fields: Fields, *, again: bool = False) -> None:

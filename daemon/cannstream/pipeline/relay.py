@@ -32,6 +32,13 @@ class Relay:
                 for events in self._encoder.table(table[rows], rev):
                     self._send("hccl_op", [group], events)
 
+    def device_times(self, groups: list[str], events: list[bytes]) -> None:
+        by_group: dict[str, list[bytes]] = {}
+        for group, event in zip(groups, events, strict=True):
+            by_group.setdefault(group, []).append(event)
+        for group, own in by_group.items():
+            self._send("hccl_run", [group], own)
+
     def heartbeat(self, fields: Fields, event: bytes) -> None:
         for group in fields["last_seqs"]:
             self._join(group)

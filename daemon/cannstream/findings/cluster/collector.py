@@ -24,7 +24,7 @@ class ClusterCollector(Collector):
         yield _family(
             "rank_lateness_seconds",
             "job_id group rank",
-            "How late the rank launches its collectives, on average, beyond what a clock's offset explains.",
+            "How late the rank now comes to its collectives: by device times if they name it, else by host launches.",
             figures.lateness,
         )
         yield _family("findings", "rule job_id group rank", "1 while a finding is open.", still_open)

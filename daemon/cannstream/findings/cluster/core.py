@@ -27,8 +27,9 @@ from cannstream.findings.cluster.ranks import (
 )
 from cannstream.findings.cluster.straggler import stragglers
 from cannstream.findings.cluster.verdict import Verdict
+from cannstream.findings.cluster.waits import latecomers
 
-TYPES = ("hccl_op", "capture", "heartbeat")
+TYPES = ("hccl_op", "hccl_run", "capture", "heartbeat")
 MOST_CAPTURES = 50_000
 MOST_LANES = 200_000
 # Collectives kept, in all and for one capture in one group.
@@ -40,6 +41,8 @@ LINGER_SECONDS = 30.0
 # How long a group that lacks some ranks waits for them.
 GATHER_SECONDS = 3.0
 _LOOK_BACK = 2 * hang.MOST_RUN_AHEAD
+# How much further it looks for device times, which come in bursts.
+_MOST_UNTIMED = 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +95,10 @@ class Cluster:
         member.heard_at = now
         if heard.type == "hccl_op":
             self._launched(member, heard, now)
+            return
+        if heard.type == "hccl_run":
+            if (lane := member.lanes.get(heard.group or "")) and heard.seq is not None:
+                lane.time(heard.seq, heard.launch_ns, heard.duration_ns or 0)
             return
         if heard.type == "capture":
             member.note(heard)
@@ -147,6 +154,7 @@ class Cluster:
         if heard.rank is not None:
             lane.local_rank, lane.size = heard.rank, heard.rank_size
         member.device_id = heard.device_id
+        member.has_pairs |= is_paired(operator)
         kind = PAIRED if is_paired(operator) else self._words.number(operator)
         # As in AllToAllV and AllGatherV.
         varies = operator is not None and operator.endswith(("v", "vc"))
@@ -171,10 +179,12 @@ class Cluster:
 
         verdicts: list[Verdict] = []
         stalls: list[hang.Stall] = []
-        lateness: dict[tuple[str, str, int], float] = {}
+        waits: list[hang.Stall] = []
+        by_host: dict[Lane, float] = {}
+        by_device: dict[Lane, float] = {}
         accused = self.ledger.accused("straggler", self._members.values())
-        for (job, group), lanes in groups.items():
-            reach = _LOOK_BACK + max(lane.fresh for lane in lanes)
+        for (job, _), lanes in groups.items():
+            reach = _LOOK_BACK + max(max(lane.fresh, min(lane.untimed, _MOST_UNTIMED)) for lane in lanes)
             everyone = [series for lane in lanes if (series := series_of(lane, reach))]
             for cohort in cohorts(everyone, labelled=bool(job)):
                 if not (final or is_whole(cohort) or _has_gathered([each.lane for each in cohort], now)):
@@ -184,16 +194,28 @@ class Cluster:
                 slow, late = stragglers(lined, self.options.straggler_ms / 1e3, accused)
                 found = [*slow, *mismatches(lined, self._words)]
                 verdicts += (each for each in found if final or not _is_gone(each.member, now))
-                for lane, seconds in late.items():
-                    if lane.rank is not None and not _is_gone(lane.member, now):
-                        lateness[job, group, lane.rank] = max(seconds, lateness.get((job, group, lane.rank), 0))
+                by_host |= late
+                held_up, late = latecomers(lined, self.options.straggler_ms / 1e3, accused, self._words)
+                waits += (each for each in held_up if final or not _is_gone(each.verdict.member, now))
+                by_device |= late
                 # By halves, so that a verdict on a backlog is seen again, and confirmed.
                 for each in cohort:
                     each.lane.fresh //= 2
             for lane in lanes:
                 lane.fresh = min(lane.fresh, len(lane))
 
-        said = self.ledger.settle([*verdicts, *hang.causes(stalls)], self._members.values(), now, final=final)
+        # A rank that waits for a slow one in one group comes late to its others.
+        slowest = list(hang.causes(waits))
+        excused = {each.verdict.member for each in waits} - {each.member for each in slowest}
+        verdicts = [each for each in verdicts if each.rule != "straggler" or each.member not in excused]
+        proven = {each.member for each in slowest if each.end_ns is None}
+        lateness: dict[tuple[str, str, int], float] = {}
+        for lane, seconds in (by_host | {lane: by_device[lane] for lane in by_device if lane.member in proven}).items():
+            if lane.rank is not None and not _is_gone(lane.member, now):
+                key = (lane.member.job, lane.group, lane.rank)
+                lateness[key] = max(seconds, lateness.get(key, 0))
+
+        said = self.ledger.settle([*verdicts, *slowest, *hang.causes(stalls)], self._members.values(), now, final=final)
         self._collectives = Counter({key: self._collectives[key] for key in groups})
         ranks = {key: _running(lanes, now) for key, lanes in groups.items()}
         ledger = self.ledger

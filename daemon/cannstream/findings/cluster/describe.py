@@ -17,6 +17,10 @@ ADVICE = {
     "mismatch": "Compare this rank's code path, settings and input shapes with its peers'. "
     "A collective that differs between ranks hangs or gives wrong results.",
 }
+_DEVICE_ADVICE = (
+    "Look at what this rank does before its collectives: its data loader, its host's load, its device's frequency and "
+    "temperature, and whether it is given more work than its peers."
+)
 
 
 def described(row: Ints, words: Words) -> Fields:
@@ -47,9 +51,9 @@ def finding(verdict: Verdict) -> Fields:
         end_ns=verdict.end_ns,
         rule=verdict.rule,
         state="open" if verdict.end_ns is None else "cleared",
-        basis="host",
+        basis=verdict.basis,
         summary=f"{who} of group {verdict.group}, on {member.node}, {verdict.charge}.",
-        advice=ADVICE[verdict.rule],
+        advice=_DEVICE_ADVICE if verdict.basis == "device" else ADVICE[verdict.rule],
         evidence=verdict.evidence | present(ranks_compared=verdict.ranks, job_rank=member.rank),
         job=member.job or None,
         group=verdict.group,

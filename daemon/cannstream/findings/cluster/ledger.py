@@ -50,8 +50,7 @@ class Ledger:
         self._suspected_at.clear()
 
     def settle(self, verdicts: list[Verdict], members: Iterable[Member], now: float, *, final: bool) -> list[Fields]:
-        # Of one fault's groups, one where it goes on speaks for it, and of those the widest.
-        order = sorted(verdicts, key=lambda each: (each.end_ns is not None, -each.ranks, each.group), reverse=True)
+        order = sorted(verdicts, key=_precedence, reverse=True)
         current = {finding_id(verdict): verdict for verdict in order}
         self._suspected_at = {key: self._suspected_at.get(key, now) for key in current}
         said = []
@@ -59,7 +58,8 @@ class Ledger:
             entry = self._open.get(key)
             if entry and verdict.end_ns is None:
                 entry.upheld_at = now
-                if now - entry.sent_at >= REFRESH_SECONDS:
+                is_firmer = verdict.basis == "device" and entry.event.get("basis") != "device"
+                if is_firmer or now - entry.sent_at >= REFRESH_SECONDS:
                     entry.event = self._revised(finding(verdict) | {"time_ns": entry.event["time_ns"]}, now)
                     entry.sent_at = now
                     said.append(entry.event)
@@ -96,6 +96,12 @@ class Ledger:
     def _revised(self, event: Fields, now: float) -> Fields:
         self._rev = max(self._rev + 1, int(now * 1e6))
         return event | {"rev": self._rev}
+
+
+def _precedence(verdict: Verdict) -> tuple[bool, bool, int, float, str]:
+    """Of one fault's verdicts the least speaks for it: one that goes on, by device times, in the widest group."""
+    lateness = verdict.evidence.get("lateness_seconds", 0) if verdict.basis == "device" else 0
+    return verdict.end_ns is not None, verdict.basis != "device", -verdict.ranks, -lateness, verdict.group
 
 
 def _subject(event: Fields) -> tuple[str, str, str]:

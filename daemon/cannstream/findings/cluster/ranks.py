@@ -13,10 +13,10 @@ import numpy as np
 from cannstream.events.table import Ints
 
 # The columns of a lane. A row whose KIND is HOLE has not arrived, or was withdrawn.
-TIME, KIND, DATA_TYPE, COUNT, IDENT, REV = range(6)
-_WIDTH = 6
+TIME, KIND, DATA_TYPE, COUNT, IDENT, REV, DURATION = range(7)
+_WIDTH = 7
 HOLE, PAIRED, UNKNOWN = -3, -2, -1
-_EMPTY_ROW = array("q", (0, HOLE, UNKNOWN, UNKNOWN, 0, 0))
+_EMPTY_ROW = array("q", (0, HOLE, UNKNOWN, UNKNOWN, 0, 0, 0))
 _MOST_WORDS = 4096
 _MOST_NOTES = 256
 _LONGEST_HOLE = 1024
@@ -53,6 +53,8 @@ class Heard(msgspec.Struct):
     quiet_ns: Whole | None = None
     last_seqs: dict[str, int] | None = None
     paired: bool | None = None
+    launch_ns: Whole | None = None
+    duration_ns: Whole | None = None
 
 
 @lru_cache(maxsize=1024)
@@ -94,6 +96,8 @@ class Lane:
         self.first_seq = 0
         # Rows that have changed since the lane was last judged.
         self.fresh = 0
+        # The latest collective that has a time on the device.
+        self.timed_seq: int | None = None
         self._cells = array("q")
 
     def __len__(self) -> int:
@@ -121,8 +125,20 @@ class Lane:
             self._cells, self.first_seq, at = _EMPTY_ROW * -at + self._cells, seq, 0
         self._cells.extend(_EMPTY_ROW * (at + 1 - len(self)))
         if row[REV] >= self._cells[at * _WIDTH + REV]:
-            self._cells[at * _WIDTH : (at + 1) * _WIDTH] = array("q", row)
+            duration = self._cells[at * _WIDTH + DURATION] if self._cells[at * _WIDTH + TIME] == row[TIME] else 0
+            self._cells[at * _WIDTH : (at + 1) * _WIDTH] = array("q", (*row, duration))
             self.fresh += 1
+
+    def time(self, seq: int, launch_ns: int | None, duration_ns: int) -> None:
+        """Note a collective's time on the device, unless a revision has given its `seq` to another."""
+        if launch_ns and self.cell(seq, TIME) == launch_ns:
+            self._cells[(seq - self.first_seq) * _WIDTH + DURATION] = duration_ns
+            self.timed_seq = max(seq, self.timed_seq or 0)
+
+    @property
+    def untimed(self) -> int:
+        """By how many collectives the device's log trails, if there is one."""
+        return 0 if self.timed_seq is None else max(self.first_seq + len(self) - 1 - self.timed_seq, 0)
 
     def withdraw(self, ident: int, rev: int) -> bool:
         """Empty the row of an event, unless it holds a later revision. Says whether it does."""
@@ -159,6 +175,7 @@ class Member:
     heartbeat: Heard | None = None
     latest_ns: int = 0
     latest_is_paired: bool = False
+    has_pairs: bool = False
     too_many_losses: bool = False
 
     def note(self, event: Heard) -> None:

@@ -20,3 +20,4 @@ class Verdict:
     evidence: Fields
     # Set if the fault is already over.
     end_ns: int | None = None
+    basis: str = "host"
