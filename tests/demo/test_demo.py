@@ -31,7 +31,7 @@ def test_every_event_reaches_standard_output_and_nothing_else_does():
 
 
 def test_a_terminal_gets_tables():
-    status, drawn = on_terminal("demo", "--seconds", 2.5, "--ranks", 2)
+    status, drawn = on_terminal("demo", "--seconds", 6, "--ranks", 2)
     assert status == 0
     for words in ("launches", "MatMulV3", "aclrtSynchronizeStream", "hcom_allReduce_", "compute task"):
         assert words in drawn

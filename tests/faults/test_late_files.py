@@ -25,7 +25,7 @@ def copies_by_held_file(folder):
         [capture] = (CORPUS / case).glob("PROF_*")
         for stream in {path.name.partition(".slice_")[0] for path in capture.glob("host/data/*.slice_*")}:
             name = f"PROF_{case}_{stream}"
-            shutil.copytree(capture, folder / stream / name, ignore=shutil.ignore_patterns("device_*"))
+            shutil.copytree(capture, folder / stream / name)
             groups[stream][name] = case
     return groups
 

@@ -41,7 +41,8 @@ def assert_every_client_agrees(kafka, topic, encoding, want):
     lines = consume(kafka, topic, encoding)
     assert_same(settled(lines), want)
     assert_all_match(lines)
-    assert {event.id for event in read(kafka.url(topic), settled=True)} == want.keys()
+    read_ids = {event.id for event in read(kafka.url(topic), settled=True) if event.type != "heartbeat"}
+    assert not read_ids ^ settled(lines).keys()
     if encoding == "json":
         printed = "".join(f"{line}\n" for line in kafka.console_consume(topic, lines.count(b"\n"))).encode()
         assert_same(settled(printed), want)
