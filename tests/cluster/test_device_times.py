@@ -3,13 +3,20 @@
 import json
 import random
 from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
 
+from cannstream.capture.discovery import Location
 from cannstream.demo.eager import STEP_NS
 from cannstream.demo.faults import Fault
 from cannstream.demo.job import Job
 from cannstream.findings.cluster.core import Cluster
+from cannstream.metrics.progress import Totals
+from cannstream.pipeline.options import EventOptions
+from cannstream.pipeline.outlet import Delivery
+from cannstream.pipeline.replay import replay_capture
+from cannstream.pipeline.revisions import Revisions
 from support import ranks
 from support.command import cannstream
 from support.ranks import SECOND, befallen, judged, named
@@ -112,3 +119,20 @@ def test_chance_a_fast_rank_and_a_broadcast_name_nobody():
 def test_the_loader_alone_is_named_whatever_befalls_another_rank(slow_loader, case):
     for seed in (0, 1, 3, 4, 5, 7):
         assert named(judged(befallen(case, slow_loader, seed))) == [("straggler", 2)], seed
+
+
+def test_device_times_are_relayed_under_their_groups_key_after_their_launches(tmp_path):
+    job, parcels = Job(tmp_path, 2, device_logs=True), []
+    job.stop(job.origin.stamp + STEP_NS)
+    options = EventOptions(labels={"job": "j"}, kafka_cluster_topic="ranks")
+    delivery = Delivery(options, SimpleNamespace(send=parcels.append), Totals(), Revisions())
+    list(replay_capture(Location(next(tmp_path.iterdir()), ()), delivery))
+    relayed = [(each.key, json.loads(event)) for each in parcels if each.topic == "ranks" for event in each.events]
+    launched, timed = set(), 0
+    for key, event in relayed:
+        if event["type"] == "hccl_op":
+            launched.add((key, event["seq"], event["time_ns"]))
+        elif event["type"] == "hccl_run":
+            assert (key, event["seq"], event["launch_ns"]) in launched
+            timed += 1
+    assert timed == sum(len(each.events) for each in parcels if each.topic is None and each.type == "hccl_run") > 0
