@@ -76,6 +76,7 @@ kafka_settings = together(
     setting("--kafka-username", type=Text(), metavar="NAME", help="The SASL user."),
     setting("--kafka-password", cls=Secret),
     setting("--kafka-password-file", **_FILE, help="Holds the SASL password. Or set CANNSTREAM_KAFKA_PASSWORD."),
+    setting("--kafka-pack", is_flag=True, help="Send many events in one message, as an array."),
     setting(
         "--kafka-max-message-bytes",
         type=Number(int, SMALLEST_MESSAGE_LIMIT, 1 << 30),

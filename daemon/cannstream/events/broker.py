@@ -47,6 +47,8 @@ class KafkaOptions:
     username: str | None = None
     password: str | None = field(default=None, repr=False)
     password_file: Path | None = None
+    # Whether a producer puts many events in one message. Readers take both sorts.
+    pack: bool = False
     # Before compression. Just under the default limit of a broker.
     max_message_bytes: int = 1_000_000
 

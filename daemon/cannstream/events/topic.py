@@ -20,6 +20,7 @@ from aiokafka import errors as kafka_errors
 from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.protocol.metadata import MetadataRequest
 
+from cannstream.events import packing
 from cannstream.events.broker import Address, BrokerError, KafkaOptions, connection_arguments, parse_address
 from cannstream.events.table import EVENT_TYPES
 
@@ -31,6 +32,7 @@ SURVEY_SECONDS = 10.0
 # How long a read that has an end may go without a message.
 STALL_SECONDS = 30.0
 _POLL_SECONDS = 0.5
+FEWEST_MESSAGES, _MOST_MESSAGES, _POLL_BYTES = 8, 2000, 8 << 20
 _DECODERS: dict[bytes, Callable[[bytes], Any]] = {b"json": orjson.loads, b"msgpack": msgpack.unpackb}
 
 Event = dict[str, Any]
@@ -166,6 +168,7 @@ class _Reading:
         self._topics = sorted({address.topic_for(name) for name in EVENT_TYPES})
         self._offsets: dict[TopicPartition, int] = {}
         self._cluster = Survey("", (), frozenset(), ())
+        self._at_once = FEWEST_MESSAGES
 
     async def look(self) -> None:
         self._arguments = connection_arguments(self._address, self._options)
@@ -220,13 +223,14 @@ class _Reading:
             yield batch
 
     async def _poll(self, consumer: AIOKafkaConsumer, ends: dict[TopicPartition, int] | None) -> list[Event]:
-        fetched = await consumer.getmany(timeout_ms=_POLL_SECONDS * 1000, max_records=2000)
+        fetched = await consumer.getmany(timeout_ms=_POLL_SECONDS * 1000, max_records=self._at_once)
+        self._at_once = messages_at_once(fetched)
         events = []
         for partition, messages in fetched.items():
             for message in messages:
                 self._offsets[partition] = message.offset + 1
-                if (ends is None or message.offset < ends[partition]) and (event := decode(message)):
-                    events.append(event)
+                if ends is None or message.offset < ends[partition]:
+                    events += decode(message)
         return events
 
 
@@ -238,11 +242,22 @@ async def stop_consumer(consumer: AIOKafkaConsumer) -> None:
         await consumer._client.close()
 
 
-def decode(message: ConsumerRecord) -> Event | None:
-    encoding = dict(message.headers).get("encoding", b"json")
+def messages_at_once(fetched: dict[TopicPartition, list[ConsumerRecord]]) -> int:
+    """How many to ask for after these. A pack can be a thousand times the size of an event."""
+    largest = max((len(message.value or b"") for messages in fetched.values() for message in messages), default=0)
+    return min(max(_POLL_BYTES // largest, FEWEST_MESSAGES), _MOST_MESSAGES) if largest else FEWEST_MESSAGES
+
+
+def decode(message: ConsumerRecord) -> list[Event]:
+    """The message's event, or those of its pack."""
+    headers, values = dict(message.headers), [None]
     with contextlib.suppress(KeyError, TypeError, ValueError):
-        event = _DECODERS[encoding](message.value)
-        if isinstance(event, dict) and "type" in event and "id" in event:
-            return event
-    log.warning("skipped offset %d of %s-%d: it is not an event", message.offset, message.topic, message.partition)
-    return None
+        value = _DECODERS[headers.get("encoding", b"json")](message.value)
+        values = value if packing.HEADER in headers and isinstance(value, list) else [value]
+    events: list[Event] = [each for each in values if isinstance(each, dict) and "type" in each and "id" in each]
+    if len(events) < len(values):
+        what = "part of offset" if events else "offset"
+        log.warning(
+            "skipped %s %d of %s-%d: it is not an event", what, message.offset, message.topic, message.partition
+        )
+    return events

@@ -20,7 +20,15 @@ from aiokafka.errors import KafkaError
 
 from cannstream.events.broker import Address, BrokerError, KafkaOptions, connection_arguments, parse_address
 from cannstream.events.table import Fields
-from cannstream.events.topic import ANSWER_SECONDS, STALL_SECONDS, decode, stop_consumer, survey
+from cannstream.events.topic import (
+    ANSWER_SECONDS,
+    FEWEST_MESSAGES,
+    STALL_SECONDS,
+    decode,
+    messages_at_once,
+    stop_consumer,
+    survey,
+)
 from cannstream.findings.cluster.core import FORGET_SECONDS, TYPES
 from cannstream.pipeline.cluster import TICK_SECONDS, Service
 
@@ -115,18 +123,21 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
     async def _read(self) -> None:
         service, consumer = self._service, self._consumer
         ticked_at = committed_at = surveyed_at = time.monotonic()
+        at_once = FEWEST_MESSAGES
         while True:
             service.pulse.last_turn = time.monotonic()
             if self._assigned is not None:
                 await self._take_over()
-            fetched = await consumer.getmany(timeout_ms=200, max_records=5000)
+            fetched = await consumer.getmany(timeout_ms=200, max_records=at_once)
+            at_once = messages_at_once(fetched)
             if self._assigned is not None:
                 continue
             for partition, messages in fetched.items():
                 if place := self._places.get(partition):
                     for message in messages:
-                        if dict(message.headers).get("type", b"capture") in _WANTED and (event := decode(message)):
-                            self._hear(place, event, message.key)
+                        if dict(message.headers).get("type", b"capture") in _WANTED:
+                            for event in decode(message):
+                                self._hear(place, event, message.key)
             now = time.monotonic()
             if fetched:
                 surveyed_at = now

@@ -12,7 +12,7 @@ from itertools import accumulate
 from cannstream.sinks.base import Parcel
 from cannstream.sinks.queued import Receipt
 
-# More than a record's lengths, offset, time and our three headers come to.
+# More than a record's lengths, offset, time, our headers and the brackets of a pack come to.
 RECORD_OVERHEAD = 80
 BATCH_OVERHEAD = 61
 # Bounds the work of compressing and sending that is done in one go.

@@ -129,7 +129,7 @@ class KafkaSink(QueuedSink):
         cluster = await survey(self._address, arguments, [], self._known_brokers)
         self._known_brokers = cluster.brokers
         arguments["bootstrap_servers"] = cluster.server
-        producer = Producer(self._address, arguments, self._encoding, self._options.max_message_bytes)
+        producer = Producer(self._address, arguments, self._encoding, self._options)
         try:
             await producer.start()
             await self._publish(producer)

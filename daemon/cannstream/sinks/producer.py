@@ -16,8 +16,9 @@ from aiokafka import errors as kafka_errors
 from aiokafka.partitioner import murmur2
 from aiokafka.protocol.metadata import MetadataRequest
 
+from cannstream.events import packing
 from cannstream.events import topic as topics
-from cannstream.events.broker import Address, BrokerError
+from cannstream.events.broker import Address, BrokerError, KafkaOptions
 from cannstream.events.table import VERSION
 from cannstream.sinks.backlog import Batch
 
@@ -46,16 +47,18 @@ def _hash(key: bytes) -> int:
 class Producer:
     """Needs an event loop to itself: see `abandon`."""
 
-    def __init__(self, address: Address, arguments: dict[str, Any], encoding: str, max_batch_bytes: int) -> None:
-        self._address = address
+    def __init__(self, address: Address, arguments: dict[str, Any], encoding: str, options: KafkaOptions) -> None:
+        self._address, self._encoding, self._packs = address, encoding, options.pack
         self._headers = [("encoding", encoding.encode()), ("version", b"%d" % VERSION)]
+        if options.pack:
+            self._headers.append((packing.HEADER, b"1"))
         self._producer = AIOKafkaProducer(
             **arguments,
             acks="all",
             enable_idempotence=False,
             compression_type="zstd",
             linger_ms=0,
-            max_batch_size=max_batch_bytes,
+            max_batch_size=options.max_message_bytes,
             request_timeout_ms=int(REQUEST_SECONDS * 1000),
         )
         self._client = self._producer.client
@@ -121,9 +124,10 @@ class Producer:
         append, now_ms = builder.append, time.time_ns() // 1_000_000
         for waiting, events in batch.parts:
             key, headers = waiting.parcel.key, [("type", waiting.parcel.type.encode()), *self._headers]
-            for event in events:
-                append(timestamp=now_ms, key=key, value=event, headers=headers)
-        if builder.record_count() != batch.events:
+            # A pack is made from the batch as planned, so it shrinks with a batch that was refused as too large.
+            for value in [packing.pack(events, self._encoding)] if self._packs else events:
+                append(timestamp=now_ms, key=key, value=value, headers=headers)
+        if builder.record_count() != (len(batch.parts) if self._packs else batch.events):
             raise RuntimeError("a batch was larger than planned")
         builder.close()
         try:
