@@ -28,8 +28,8 @@ def consume(kafka, topic, encoding):
             partitions = [TopicPartition(topic, number) for number in range(PARTITIONS)]
             consumer.assign(partitions)
             await consumer.seek_to_beginning()
-            count = sum((await consumer.end_offsets(partitions)).values())
-            while len(found) < count:
+            ends = await consumer.end_offsets(partitions)
+            while any([await consumer.position(partition) < end for partition, end in ends.items()]):
                 for messages in (await consumer.getmany(timeout_ms=200)).values():
                     found += [message.value for message in messages]
         return found

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from cannstream.capture.records import ACL, HCCL, MODEL, NODE, Flags, Ints, Records
 
 NONE = -1
+_FEW_THREADS = 2
 PATH_LEVELS = (ACL, MODEL, NODE, HCCL)
 
 
@@ -46,9 +47,15 @@ class Axis:
         if not len(self._threads):
             return np.zeros(len(stamps), np.int64)
         if self._ends is None:
-            offsets = np.clip(stamps - self._origin, 0, self._width - 1)
+            offsets = np.minimum(np.maximum(stamps - self._origin, 0), self._width - 1)
         else:
             offsets = np.searchsorted(self._ends, stamps, "left") + np.searchsorted(self._ends, stamps, "right")
+        if len(self._threads) <= _FEW_THREADS:
+            keys = np.zeros(len(stamps), np.int64)
+            threads = np.ascontiguousarray(threads)
+            for number, thread in enumerate(self._threads.tolist()):
+                np.add(offsets, number * self._width, out=keys, where=threads == thread)
+            return keys
         rank = np.minimum(np.searchsorted(self._threads, threads), len(self._threads) - 1)
         return np.where(self._threads[rank] == threads, rank * self._width + offsets, 0)
 
@@ -67,6 +74,8 @@ class Level:
 
     def innermost(self, keys: Ints) -> Ints:
         """The last span with `begin < key <= end`."""
+        if not len(self._begins):
+            return np.full(len(keys), NONE)
         return self._members[self.last_reaching(np.searchsorted(self._begins, keys) - 1, keys)]
 
     def outermost(self, keys: Ints) -> Ints:
@@ -141,7 +150,7 @@ class Paths:
 
     def _level(self, level: int) -> Level:
         members = np.flatnonzero(self.spans["level"] == level)
-        if level != NODE:
+        if level != NODE and len(members):
             members = members[_not_redundant(self._begins[members], self._ends[members])]
         return Level(members, self._begins, self._ends)
 
@@ -162,6 +171,8 @@ def _not_redundant(begins: Ints, ends: Ints) -> Flags:
     """Drops each span that overlaps or touches the last one kept."""
     kept = np.ones(len(begins), bool)
     kept[1:] = begins[1:] > np.maximum.accumulate(ends)[:-1]
+    if kept.all():
+        return kept
     # Those are clear of every earlier span. A span that is clear of the last of them may follow one that was dropped.
     undecided = np.flatnonzero(begins > np.maximum.accumulate(np.where(kept, ends, -1)))
     kept_until = -1

@@ -116,6 +116,8 @@ class Window:
         spans, tracks = self.own_spans, self._own_tracks
         described = (spans["level"] == NODE) | (spans["level"] == HCCL)
         crossing = spans.where(described & ((spans.first <= self.after) | (spans.last > self.until)))
+        if not len(crossing):
+            return {}
         crossing = crossing.where(np.isin(crossing["thread"], tracks["thread"]) | (crossing.first > self.after))
         reach: dict[int, tuple[int, int]] = {}
         for thread, begin, end in zip(*(crossing[f].tolist() for f in ("thread", "begin", "end")), strict=True):

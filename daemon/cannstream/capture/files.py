@@ -55,7 +55,8 @@ class Prefix:
                 continue
             old_end, old_tail = (before.end, before.tail) if before else (0, 0)
             for records in stream.fetch(0, last_stamp, cursor.end, old_tail):
-                yield stream.kind.tag, records.where((records.places >= old_end) & (records.first <= last_stamp))
+                if (late := (records.places >= old_end) & (records.first <= last_stamp)).any():
+                    yield stream.kind.tag, records.where(late)
             # The last record may have turned out to be the start of one and the rest of the next.
             if before and cursor.repairs != before.repairs:
                 for end in (old_end, min(cursor.end, old_end + BLOCK_BYTES)):
@@ -79,10 +80,20 @@ class CaptureFiles:
         self._followers: dict[str, Follower] = {}
         self._listed_version: int | None = None
         self._next_listing = self._next_check = 0.0
+        self._changed_since_check = True
 
     @property
     def newest_stamp(self) -> int:
         return max((follower.newest_stamp for follower in self._followers.values()), default=0)
+
+    @property
+    def written_ns(self) -> int:
+        return max((follower.written_ns for follower in self._followers.values()), default=0)
+
+    def rest(self) -> None:
+        """Let go of the records that are kept for a busy capture."""
+        for stream in self.streams.values():
+            stream.fresh = {}
 
     @property
     def doubting(self) -> bool:
@@ -115,17 +126,24 @@ class CaptureFiles:
         thorough = finished or now >= self._next_check
         if thorough:
             self._next_check = now + 1
-        if finished or (now >= self._next_listing and self._data.status().st_mtime_ns != self._listed_version):
+        modified_ns = self._data.status().st_mtime_ns
+        # While the folder is as it was listed, no slice or marker has come or gone.
+        probe = finished or modified_ns != self._listed_version
+        self._changed_since_check |= probe
+        if finished or (probe and now >= self._next_listing):
             began = time.process_time()
             self._list()
             self._next_listing = now + (time.process_time() - began) / _LISTING_SHARE
         for follower in self._followers.values():
             if thorough:
-                follower.check_doubts()
-            for records, size in follower.follow(now, finished=finished):
+                follower.check_doubts(folder_changed=self._changed_since_check)
+            for records, size in follower.follow(now, finished=finished, probe=probe):
                 yield Arrival(size, follower.stream.kind.tag, records)
+        thorough &= self._changed_since_check
         for name in self.listing.dictionaries:
             yield from map(Arrival, self.dictionaries.follow(name, finished=finished, thorough=thorough))
+        if thorough:
+            self._changed_since_check = False
 
     def _list(self) -> None:
         modified_ns = self._data.status().st_mtime_ns

@@ -50,6 +50,8 @@ class Follower:
         self.cursor = cursor or Cursor(stream.place(0), stream.place(0))
         self.open_edges = self.cursor.open_edges
         self.newest_stamp = 0
+        # When the slice that last grew was written, in Unix nanoseconds.
+        self.written_ns = 0
         self.doubting_since: float | None = None
         self._data, self._losses = data, losses
         self._version: Version | None = None
@@ -67,13 +69,13 @@ class Follower:
         self._verify(data)
         self._index(self.stream.decode(data, cursor.tail).records, len(data))
 
-    def follow(self, now: float, *, finished: bool) -> Iterator[tuple[Records, int]]:
+    def follow(self, now: float, *, finished: bool, probe: bool) -> Iterator[tuple[Records, int]]:
         """Index what is new, and yield its records as written, with their size. `finished`: no more will come."""
         self._now, self._finished = now, finished
         while True:
             number = self.stream.slice_of(self.cursor.tail)
             # Looked up first: once there is a next slice, this one has all its bytes.
-            following = self._slice_after(number)
+            following = self._slice_after(number, probe=probe)
             version = self._data.version(self.stream.file_at(self.cursor.tail))
             try:
                 if version and version != self._version:
@@ -90,11 +92,11 @@ class Follower:
             if not self._leave_slice(number, following, version):
                 return
 
-    def check_doubts(self) -> None:
+    def check_doubts(self, *, folder_changed: bool) -> None:
         """Look again at what may have changed without a sign."""
         if self._version and self._version.size > self.cursor.end & OFFSET_MASK:
             self._version = None
-        else:
+        elif folder_changed:
             self._note_if_closed()
         for start, end in self.cursor.doubts:
             numbers, first = self.stream.slices, self.stream.slice_of(start)
@@ -116,11 +118,15 @@ class Follower:
         if not self.cursor.closed and closed_size(self._data, self.stream.file_at(end)) == end & OFFSET_MASK:
             self.cursor = replace(self.cursor, closed=True)
 
-    def _slice_after(self, number: int) -> int | None:
+    def _slice_after(self, number: int, *, probe: bool) -> int | None:
         numbers = self.stream.slices
         at = bisect_right(numbers, number)
         # A listing can be a moment old, or have missed a file made while it ran.
-        if numbers[at : at + 1] != [number + 1] and self._data.version(f"{self.stream.name}.slice_{number + 1}"):
+        if (
+            probe
+            and numbers[at : at + 1] != [number + 1]
+            and self._data.version(f"{self.stream.name}.slice_{number + 1}")
+        ):
             numbers.insert(at, number + 1)
         return numbers[at] if at < len(numbers) else None
 
@@ -153,6 +159,7 @@ class Follower:
             elif size >= _TAIL_BYTES and len(records) > 1:
                 self._close_before_last(records, data, size)
             if size > read_before:
+                self.written_ns = version.modified_ns
                 yield records.where(decoded.ends[: len(records)] > read_before), size - read_before
             if len(data) < BLOCK_BYTES:
                 self._version = version
@@ -180,6 +187,7 @@ class Follower:
         if len(whole):
             block = block_of(whole, self.cursor.tail, size)
             self.stream.index.put(block, carried)
+            self.stream.keep(block, whole)
             self.newest_stamp = max(self.newest_stamp, block.last_stamp)
 
     def _start_block(self, place: int) -> None:

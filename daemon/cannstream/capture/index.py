@@ -14,6 +14,7 @@ from cannstream.capture.records import SLICE_SHIFT, Ints
 
 # A summary merges published blocks into about this many extents.
 _SUMMARY_EXTENTS = 16
+_NEWEST = 8
 
 
 class Block(NamedTuple):
@@ -35,6 +36,8 @@ class Index:
     def __init__(self) -> None:
         self._table = np.zeros((16, len(Block._fields)), np.int64)
         self._count = 0
+        # Nearly every question is about the newest few blocks. These are the last stamp and place of all before them.
+        self._older_count = self._older_stamp = self._older_end = 0
         # For the few blocks that need them: the edges from earlier blocks that close there.
         self._carried: dict[int, OpenEdges] = {}
 
@@ -48,6 +51,7 @@ class Index:
             self._table = np.concatenate([self._table, np.zeros_like(self._table)])
         self._table[self._count] = block
         self._count += 1
+        self._note_older()
         if carried:
             self._carried[block.start] = carried
 
@@ -68,10 +72,23 @@ class Index:
         middle = np.array([block for block, _ in new], np.int64).reshape(-1, len(Block._fields))
         self._count += len(new) - len(old)
         self._table = np.concatenate([rows[before], middle, rows[after], np.zeros_like(self._table[:1])])
+        self._older_count = self._older_stamp = self._older_end = 0
+        self._note_older()
         return old
+
+    def _note_older(self) -> None:
+        if (count := self._count - _NEWEST) > self._older_count:
+            self._older_stamp = max(self._older_stamp, *self._table[self._older_count : count, _LAST].tolist())
+            self._older_count, self._older_end = count, int(self._table[count - 1, _END])
 
     def overlapping(self, first_stamp: int, last_stamp: int, start: int, end: int) -> list[Block]:
         """The blocks that may hold stamps in the range, and have bytes between the two places."""
+        if not self._older_count or first_stamp > self._older_stamp or start >= self._older_end:
+            return [
+                Block._make(row)
+                for row in self._table[self._older_count : self._count].tolist()
+                if row[_LAST] >= first_stamp and row[_FIRST] <= last_stamp and row[_END] > start and row[_START] < end
+            ]
         rows = self._rows
         in_time = (rows[:, _LAST] >= first_stamp) & (rows[:, _FIRST] <= last_stamp)
         return _blocks(rows[in_time & (rows[:, _END] > start) & (rows[:, _START] < end)])
@@ -83,7 +100,7 @@ class Index:
 
     def ahead_of(self, stamp: int) -> tuple[Ints, Ints, Ints]:
         """The first stamp, last stamp and size of each block with later stamps."""
-        rows = self._rows
+        rows = self._table[self._older_count if stamp >= self._older_stamp else 0 : self._count]
         rows = rows[rows[:, _LAST] > stamp]
         return rows[:, _FIRST], rows[:, _LAST], rows[:, _SIZE]
 

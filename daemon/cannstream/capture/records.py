@@ -160,9 +160,9 @@ class Records:
         return Records(self.rows.take(index), self.places[index], None if self.tails is None else self.tails[index])
 
     def where(self, wanted: Flags) -> "Records":
-        if wanted.all():
+        (index,) = wanted.nonzero()
+        if len(index) == len(wanted):
             return self
-        index = np.flatnonzero(wanted)
         # A copy of a few lets the rest be freed. Most of them, side by side, are not worth copying.
         if self.tails is None and len(wanted) < 2 * len(index) and index[-1] - index[0] < len(index):
             return Records(self.rows[index[0] : index[-1] + 1], self.places[index[0] : index[-1] + 1])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import takewhile
+from typing import cast
 
 from cannstream.capture.decode import MAX_RECORD_BYTES, Decoded, decode
 from cannstream.capture.device_log import DEVICE_LOG, decode_edges, pair_runs
@@ -14,6 +15,7 @@ from cannstream.capture.records import KINDS, OFFSET_MASK, SLICE_SHIFT, SPAN, UN
 BLOCK_BYTES = 4 * MAX_RECORD_BYTES
 MAX_SLICE_BYTES = 1 << 30
 _RUN_BYTES = 4 << 20
+_FRESH_BLOCKS = 4
 
 
 class Stream:
@@ -27,6 +29,8 @@ class Stream:
         self.slices: list[int] = []
         # Blocks whose slices were deleted, with the slice's name, until their owner has judged what that cost.
         self.deleted: list[tuple[str, Block]] = []
+        # The records of the blocks that were indexed last, by start and end. A live capture needs no others.
+        self.fresh: dict[tuple[int, int], Records] = {}
         self._data, self._max_stamp = data, max_stamp
 
     def place(self, number: int, offset: int = 0) -> int:
@@ -55,13 +59,17 @@ class Stream:
 
     def fetch(self, first_stamp: int, last_stamp: int, end: int, start: int = 0) -> Iterator[Records]:
         """The records of the blocks that overlap a range of stamps, as the stream stood when it ended at `end`."""
-        while coarse := [
-            block for block in self.index.overlapping(first_stamp, last_stamp, start, end) if block.coarse
-        ]:
+        blocks = self.index.overlapping(first_stamp, last_stamp, start, end)
+        while coarse := [block for block in blocks if block.coarse]:
             for block in coarse:
                 self._index_again(block)
+            blocks = self.index.overlapping(first_stamp, last_stamp, start, end)
+        kept = [self.fresh.get((block.start, min(block.end, end))) for block in blocks]
+        if None not in kept:
+            yield from cast(list[Records], kept)
+            return
         run: list[Block] = []
-        for block in self.index.overlapping(first_stamp, last_stamp, start, end):
+        for block in blocks:
             if run and (block.start != run[-1].end or block.end - run[0].start > _RUN_BYTES):
                 yield self._read_run(run, end)
                 run = []
@@ -74,6 +82,12 @@ class Stream:
         while (blocks := self.index.overlapping(0, 2**63 - 1, start, 2**63 - 1)) and blocks[0].coarse:
             self._index_again(blocks[0])
         return list(takewhile(lambda block: not block.coarse, blocks[: _RUN_BYTES // BLOCK_BYTES]))
+
+    def keep(self, block: Block, records: Records) -> None:
+        earlier = [(ends, kept) for ends, kept in self.fresh.items() if ends[0] < block.start]
+        # Full blocks mean a backlog, where reading again costs little beside the rest.
+        own = [((block.start, block.end), records)] if block.size < BLOCK_BYTES * 3 // 4 else []
+        self.fresh = dict([*earlier[1 - _FRESH_BLOCKS :], *own])
 
     def forget(self, start: int, end: int) -> None:
         """Take deleted slices out of the index."""

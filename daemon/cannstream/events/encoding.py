@@ -23,12 +23,17 @@ T = TypeVar("T")
 Objects = NDArray[np.object_]
 # The same bytes for every row, or each row's own.
 Cells = bytes | list[bytes]
+# Or one of a few values for each row.
+Part = Cells | Choice[bytes]
 
 _ID_LETTERS = {"task": "t", "hccl_op": "h", "fusion_op": "f", "api": "a", "run": "r"}
 _KEY_DIGITS = 2 * KEY.itemsize
 # Stands for a slot while a form is encoded. It never leaves the process, so no user's text can imitate it.
 _MARK = secrets.token_hex(15)
 _SMALL = 1 << 16
+_FEW = 32
+# In a table this long, parts that vary together are worth joining once for each combination.
+_MERGED_ROWS = 2048
 _PARCEL_BYTES = 2 << 20
 # Long names must not fill the memory: with one table's templates, or with those that caches keep.
 _MAX_TEMPLATE_BYTES = 32 << 20
@@ -74,11 +79,8 @@ class Encoding(ABC):
     def _mark(self) -> bytes:
         return self.dump(_MARK)
 
-    def numbers(self, column: Ints) -> Cells:
-        lowest, highest = int(column.min()), int(column.max())
-        if lowest == highest:
-            return self.dump(lowest)
-        if lowest < 0 or highest >= _SMALL:
+    def numbers(self, column: Ints) -> list[bytes]:
+        if column.max() >= _SMALL or column.min() < 0:
             return self._large_numbers(column)
         cells: list[bytes] = self._small_numbers[column].tolist()
         return cells
@@ -180,10 +182,7 @@ class Encoder:
             yield from self.table(table[: len(table) // 2], rev)
             yield from self.table(table[len(table) // 2 :], rev)
             return
-        columns: list[Any] = []
-        for is_shared, grouped in groupby(cells, lambda column: isinstance(column, bytes)):
-            run: list[Any] = list(grouped)
-            columns += [repeat(b"".join(run))] if is_shared else run
+        columns = [repeat(part) if isinstance(part, bytes) else _per_row(part) for part in _merged(cells, len(table))]
         events = map(b"".join, zip(*columns, strict=False))
         while parcel := list(islice(events, max(1, _PARCEL_BYTES // size))):
             yield parcel
@@ -192,12 +191,12 @@ class Encoder:
         forms = Choice([Form({"time_ns": Slot("time_ns"), "retracted": True})], np.zeros(len(keys), np.int64))
         return self.table(Table(event_type, keys, forms, {"time_ns": times}), rev)
 
-    def _cells(self, table: Table, rev: int) -> tuple[list[Cells], int]:
+    def _cells(self, table: Table, rev: int) -> tuple[list[Part], int]:
         """What each event is joined from, and about the size of the largest."""
         encoding, forms = self._encoding, table.forms.compact()
         templates = _within_limit(map(partial(self._template, tuple(table.columns)), forms.values), lambda t: t.size)
         before_id, after_id, common_count = self._head(table.type, rev)
-        cells: list[Cells] = [
+        cells: list[Part] = [
             _spread([encoding.open_map(common_count + len(form.fields)) for form in forms.values], forms.index),
             before_id,
             np.frombuffer(hexlify(table.keys.tobytes()), f"V{_KEY_DIGITS}").tolist(),
@@ -209,6 +208,7 @@ class Encoder:
             if not any(lead):
                 continue
             has_slot = np.array(list(map(bool, lead)))[forms.index]
+            own: Part
             if isinstance(column, Choice):
                 pieces = column.compact()
                 encoded = _within_limit(map(self._piece, pieces.values), len)
@@ -221,11 +221,20 @@ class Encoder:
             cells += [_spread(list(lead), forms.index), own]
         return [*cells, _spread(list(tails), forms.index)], size
 
-    def _numbers(self, column: Ints, has_slot: NDArray[np.bool_]) -> Cells:
-        if has_slot.all():
+    def _numbers(self, column: Ints, has_slot: NDArray[np.bool_]) -> Part:
+        filled_in = column if has_slot.all() else column[has_slot]
+        lowest, highest = int(filled_in.min()), int(filled_in.max())
+        if highest - lowest < _FEW:
+            values = [*map(self._encoding.dump, range(lowest, highest + 1)), b""]
+            return (
+                _spread(values[:-1], column - lowest)
+                if filled_in is column
+                else Choice(values, np.where(has_slot, column - lowest, len(values) - 1))
+            )
+        if filled_in is column:
             return self._encoding.numbers(column)
-        cells, own = np.fromiter(repeat(b""), object, len(column)), self._encoding.numbers(column[has_slot])
-        cells[has_slot] = np.fromiter(repeat(own) if isinstance(own, bytes) else own, object, has_slot.sum())
+        cells, own = np.fromiter(repeat(b""), object, len(column)), self._encoding.numbers(filled_in)
+        cells[has_slot] = np.fromiter(own, object, len(own))
         filled: list[bytes] = cells.tolist()
         return filled
 
@@ -279,8 +288,49 @@ def _within_limit(values: Iterator[T], size: Callable[[T], int]) -> list[T]:
     return kept
 
 
-def _spread(values: list[bytes], index: Ints) -> Cells:
-    if values.count(values[0]) == len(values):
-        return values[0]
-    cells: list[bytes] = np.fromiter(values, object, len(values))[index].tolist()
+def _spread(values: list[bytes], index: Ints) -> Part:
+    return values[0] if values.count(values[0]) == len(values) else Choice(values, index)
+
+
+def _per_row(part: list[bytes] | Choice[bytes]) -> list[bytes]:
+    if isinstance(part, list):
+        return part
+    cells: list[bytes] = np.fromiter(part.values, object, len(part.values))[part.index].tolist()
     return cells
+
+
+def _merged(parts: list[Part], rows: int) -> Iterator[Part]:
+    """The same bytes in fewer parts, since joining an event costs by the part."""
+    for is_own, grouped in groupby(parts, lambda part: isinstance(part, list)):
+        run = list(grouped)
+        if not is_own and rows >= _MERGED_ROWS and (combined := _combined(run, rows)):
+            yield combined
+            continue
+        for is_shared, grouped_again in groupby(run, lambda part: isinstance(part, bytes)):
+            same: list[Any] = list(grouped_again)
+            yield from [b"".join(same)] if is_shared else same
+
+
+def _combined(run: list[Part], rows: int) -> Choice[bytes] | None:
+    choices = [part for part in run if isinstance(part, Choice)]
+    if not choices or max(len(choice.values) for choice in choices) > rows // 4:
+        return None
+    keys, room = np.zeros(rows, np.int64), 1
+    for choice in {id(choice.index): choice for choice in choices}.values():
+        room *= len(choice.values)
+        keys = keys * len(choice.values) + choice.index
+    if room >= 2**63:
+        return None
+    if room <= 4 * rows:
+        examples = np.full(room, -1)
+        examples[keys] = np.arange(rows)
+        examples, index = examples[examples >= 0], (np.cumsum(examples >= 0) - 1)[keys]
+    else:
+        distinct, index = np.unique(keys, return_inverse=True)
+        examples = np.empty(len(distinct), np.int64)
+        examples[index] = np.arange(rows)
+    longest = sum(len(part) if isinstance(part, bytes) else max(map(len, part.values)) for part in cast(list[Any], run))
+    if len(examples) > rows // 4 or len(examples) * longest > _MAX_TEMPLATE_BYTES:
+        return None
+    cells = (_per_row(part[examples]) if isinstance(part, Choice) else repeat(part) for part in run)
+    return Choice(list(map(b"".join, zip(*cells, strict=False))), index)

@@ -24,6 +24,7 @@ from cannstream.pipeline.recall import Recall
 log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 0.5
+_SEARCH_SECONDS = 5.0
 
 
 class Devices:
@@ -35,7 +36,7 @@ class Devices:
         self._devices: dict[int, Device] = {}
         self._recall = Recall(with_batches=info.counts_flips)
         self._losses: list[Loss] = []
-        self._next_look = 0.0
+        self._next_look = self._next_search = 0.0
         self._is_on = "run" in outlet.types and info.platform in READABLE_PLATFORMS
         if "run" in outlet.types and not self._is_on:
             _say_unreadable(info.platform)
@@ -64,10 +65,14 @@ class Devices:
         if not self._is_on or not (finished or now >= self._next_look):
             return
         self._next_look = now + _LOOK_SECONDS
-        with self._capture() as capture:
-            for number in device_numbers(capture):
-                if number not in self._devices or self._devices[number].clock.estimated:
-                    self._look_at(capture, number, host_clock, finished=finished)
+        # A process nearly always has one device, so once that is found, others are looked for less often.
+        if finished or now >= self._next_search:
+            with self._capture() as capture:
+                for number in device_numbers(capture):
+                    if number not in self._devices or self._devices[number].clock.estimated:
+                        self._look_at(capture, number, host_clock, finished=finished)
+            all_known = self._devices and not any(device.clock.estimated for device in self._devices.values())
+            self._next_search = now + (_SEARCH_SECONDS if all_known else 0)
         totals = self._outlet.totals
         for number, device in self._devices.items():
             try:

@@ -25,7 +25,7 @@ class DaemonOptions:
     watch: tuple[Path, ...]
     state_dir: Path
     # How long a task waits for the spans and details that follow it.
-    settle_ms: int = 100
+    settle_ms: int = 50
     # How long a capture with no end marker may be silent before it counts as ended.
     silence_seconds: float = 600.0
     # How long a finished capture's metrics stay, so that Prometheus sees their last values.

@@ -8,19 +8,27 @@ _MAX_HISTORY = 4096
 
 
 class Pace:
-    def __init__(self, settle_seconds: float) -> None:
-        self._settle = settle_seconds
+    def __init__(self, settle_seconds: float, tick_ns: float) -> None:
+        self._settle, self._tick_ns = settle_seconds, tick_ns
         self._patience = max(PATIENCE_SECONDS, settle_seconds)
         # When each new newest stamp was first seen, for those not yet published.
         self._history: deque[tuple[float, int]] = deque()
         self._newest = 0
+        self._looked_at: float | None = None
+        self._settled_on_sight = 0
 
-    def saw(self, now: float, newest_stamp: int) -> None:
+    def saw(self, now: float, newest_stamp: int, written_ago: float) -> None:
+        """The files were read at `now`, and the last write to them was `written_ago` seconds before."""
         if newest_stamp > self._newest:
             if len(self._history) == _MAX_HISTORY:
                 self._history = deque(list(self._history)[::2])
-            self._history.append((now, newest_stamp))
+            # A file's time may be off, but what is new was not there at the last look.
+            age = min(max(written_ago, 0), 0 if self._looked_at is None else now - self._looked_at)
+            self._history.append((now - age, newest_stamp))
             self._newest = newest_stamp
+            # Stamps tell how long before that the earlier records were written, so they need no second look.
+            self._settled_on_sight = newest_stamp - int(max(self._settle - age, 0) * 1e9 / self._tick_ns)
+        self._looked_at = now
 
     def published(self, stamp: int) -> None:
         while self._history and self._history[0][1] <= stamp:
@@ -33,11 +41,8 @@ class Pace:
     def settled(self, now: float, open_span_begins: list[int], published: int) -> int:
         """The stamp up to which tasks look closed."""
         given_up = max(self.overdue(now), published - 1)
-        return min([self._seen_by(now - self._settle), *(begin for begin in open_span_begins if begin > given_up)])
-
-    def next_settling(self, now: float) -> float | None:
-        """When more will have settled."""
-        return next((seen + self._settle for seen, _ in self._history if seen + self._settle > now), None)
+        settled = max(self._seen_by(now - self._settle), self._settled_on_sight)
+        return min([settled, *(begin for begin in open_span_begins if begin > given_up)])
 
     def lag(self, now: float) -> float:
         return now - self._history[0][0] if self._history else 0.0

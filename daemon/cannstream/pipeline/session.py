@@ -27,8 +27,10 @@ _FAIR_STAY_SECONDS = 10.0
 # After this, runs no longer wait for the host to pass their time.
 _HOST_QUIET_SECONDS = 0.5
 _TURN_SECONDS = 0.02
-_BUSY_POLL_SECONDS = 0.05
-_IDLE_POLL_SECONDS = 0.5
+# A look costs milliseconds however little it finds, so looks are as far apart as a quarter second of latency allows.
+_BUSY_POLL_SECONDS = 0.14
+_IDLE_POLL_SECONDS = 1.0
+_DOZE_SECONDS = 0.9
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,11 +66,11 @@ class Session:
         # Set by the daemon: to have it stop when it is idle, and to have it send all it has without waiting.
         self.make_room = self.draining = False
         self._clock = saved.reading.clock
-        self._pace = Pace(options.settle_ms / 1000)
+        self._pace = Pace(options.settle_ms / 1000, info.tick_ns)
         self._work = self._live()
         self._reading: Iterator[None] | None = None
         self._finished = False
-        self._next_look = 0.0
+        self._next_look = self._reading_since = self._read_at = 0.0
         self._end_ns: int | None = None
 
     @property
@@ -105,7 +107,8 @@ class Session:
             pass
 
     def update_backlog(self) -> None:
-        self._metrics.backlog = Backlog(self._pace.lag(time.monotonic()), self.engine.backlog_bytes())
+        if not (self.idle and self.quiet_seconds > 2 * PATIENCE_SECONDS and self._metrics.backlog == Backlog()):
+            self._metrics.backlog = Backlog(self._pace.lag(time.monotonic()), self.engine.backlog_bytes())
 
     def _live(self) -> Iterator[float | None]:
         """Yields None to go on at once, or the seconds to pause."""
@@ -160,16 +163,25 @@ class Session:
                 ticked_at = now
                 engine.tick(self.quiet_seconds)
             self.idle = engine.published >= newest and not had_news
-            yield None if more_runs or (progressed and engine.published < settled) else self._pause()
-            yield from self._read()
+            if self.idle and not more_runs and self.quiet_seconds > 2 * PATIENCE_SECONDS:
+                yield from self._doze()
+            else:
+                yield None if more_runs or (progressed and engine.published < settled) else self._pause()
+                yield from self._read()
             if engine.files.dictionaries.bookmarks != names_before:
                 held_until = 0
 
     def _pause(self) -> float:
-        now = time.monotonic()
-        pause = min(max(self.quiet_seconds / 20, _BUSY_POLL_SECONDS), _IDLE_POLL_SECONDS)
-        settling = self._pace.next_settling(now)
-        return pause if settling is None else min(pause, settling - now + 0.001)
+        period = min(max(self.quiet_seconds / 10, _BUSY_POLL_SECONDS), _IDLE_POLL_SECONDS)
+        return max(self._read_at + period - time.monotonic(), 0.001)
+
+    def _doze(self) -> Iterator[float | None]:
+        """With all sent, only look for more, until there is some or the next tick is due."""
+        self.engine.files.rest()
+        until, arrival = time.monotonic() + _DOZE_SECONDS, self._last_arrival
+        while arrival == self._last_arrival and time.monotonic() < until and not (self.draining or self.make_room):
+            yield self._pause()
+            yield from self._read()
 
     def _read(self) -> Iterator[None]:
         while self._read_a_little():
@@ -179,13 +191,15 @@ class Session:
         """Returns False at the end of a pass over the files."""
         now = time.monotonic()
         if self._reading is None:
+            self._reading_since = now
             starting = () if self.engine.started else self.engine.start()
             self._reading = chain(starting, self.engine.read(now, finished=self._finished))
         for _ in self._reading:
             self._last_arrival = now
             return True
         self._reading = None
-        self._pace.saw(now, self.engine.files.newest_stamp)
+        files, self._read_at = self.engine.files, self._reading_since
+        self._pace.saw(self._read_at, files.newest_stamp, time.time() - (now - self._read_at) - files.written_ns / 1e9)
         return False
 
     def _look_at_controls(self) -> bool:
