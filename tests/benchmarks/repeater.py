@@ -36,12 +36,14 @@ class Repeater:
 
     def write(self, moments):
         """What is reported between each moment of this round and the next, counted in ticks from its start."""
-        cuts = {name: np.searchsorted(times, moments).tolist() for name, times in self.times.items()}
+        cuts = {name: times.searchsorted(moments).tolist() for name, times in self.times.items()}
         for at in range(len(moments) - 1):
-            for name, rows in self.records.items():
-                if cuts[name][at] < cuts[name][at + 1]:
-                    self.data.add(name, rows[cuts[name][at] : cuts[name][at + 1]].tobytes())
-            self.data.flush()
+            # A span reaches the disk after what it holds.
+            for spans in (False, True):
+                for name, rows in self.records.items():
+                    if (rows.dtype is SPAN) == spans and cuts[name][at] < cuts[name][at + 1]:
+                        self.data.add(name, rows[cuts[name][at] : cuts[name][at + 1]].tobytes())
+                self.data.flush()
 
     def next_round(self):
         for rows in self.records.values():

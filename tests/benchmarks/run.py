@@ -1,72 +1,41 @@
-"""Times cannstream and a peer, in turn, on the same synthetic capture.
+"""Measures cannstream against its targets, and against msprof in turn on the same synthetic captures.
 
-    python tests/benchmarks/run.py --host-parse 'CMD {}'
+    python tests/benchmarks/run.py --host-parse 'CMD {}' --export-db 'CMD {}'
 
-CMD is msprof's C++ host parse, and {} stands for a capture's folder. Run it on a quiet Linux machine.
+The commands are msprof's C++ host parse and its whole `export db`, and {} stands for a capture's folder.
+The live, latency and idle rows start a Kafka broker, which needs Java. Run it on a quiet Linux machine.
+The exit status is 1 if a row could not be measured. A missed target shows only in the table.
 """
 
 import argparse
+import functools
 import os
 import platform
 import re
 import shlex
-import shutil
-import statistics
 import sys
-import tempfile
-from dataclasses import dataclass
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.contenders import HostParse, Replay
-from benchmarks.measure import BenchmarkError, Usage, measure
-from benchmarks.workload import CACHE, Workload
+from benchmarks.measure import BenchmarkError
+from benchmarks.rows import MEASUREMENTS, NAMES
+from benchmarks.workload import CACHE
 
 
-@dataclass(frozen=True)
-class Row:
-    name: str
-    workload: Workload
-    ours: Replay
-    peer: HostParse
+def start_kafka(stack, options):
+    from benchmarks.daemons import scratch_folder
+    from support.kafka import Broker, why_unavailable
+
+    if reason := why_unavailable():
+        raise BenchmarkError(reason)
+    return stack.enter_context(Broker(stack.enter_context(scratch_folder(options))))
 
 
-def rows(options):
-    train, host_parse = Workload("train", options.steps), HostParse(options.host_parse)
-    return [
-        Row("Replay of host files to a JSON file", train, Replay(), host_parse),
-    ]
-
-
-def race(row, options):
-    """Each side's median usage, and the number of tasks that both found."""
-    source = row.workload.capture(options.cache)
-    usages, counts = {row.peer: [], row.ours: []}, set()
-    for number in range(1, options.runs + 1):
-        for side, seen in usages.items():
-            # Beside the cache, since the usual temporary folder may be in memory.
-            with tempfile.TemporaryDirectory(dir=options.cache) as scratch:
-                capture = Path(shutil.copytree(source, Path(scratch, source.name)))
-                os.sync()  # Writing back the copy is no part of either side's work.
-                seen.append(measure(side.command(capture)))
-                tasks = side.tasks(capture)
-            print(f"run {number}: {side.name}, {seen[-1].wall_seconds:.2f} s, {tasks:,} tasks", file=sys.stderr)
-            if tasks < (least := row.workload.least_tasks(source)):
-                raise BenchmarkError(f"{side.name} wrote {tasks:,} tasks, and the capture has at least {least:,}")
-            counts.add(tasks)
-            if len(counts) > 1:
-                raise BenchmarkError(f"the runs disagree on the number of tasks: {sorted(counts)}")
-    return {side: Usage(*map(statistics.median, zip(*seen, strict=True))) for side, seen in usages.items()}, tasks
-
-
-def report(row, medians, tasks):
-    print(f"\n{row.name} ({row.workload}, {tasks:,} tasks)")
-    print(f"{'':20}{'wall s':>10}{'CPU s':>10}{'peak MB':>10}")
-    for side, usage in medians.items():
-        print(f"{side.name:20}{usage.wall_seconds:10.2f}{usage.cpu_seconds:10.2f}{usage.peak_bytes / 1e6:10.0f}")
-    ratios = (peer / ours for peer, ours in zip(medians[row.peer], medians[row.ours], strict=True))
-    print(f"{'peer / cannstream':20}" + "".join(f"{ratio:10.2f}" for ratio in ratios))
+def line(row):
+    return f"| {' | '.join(row[:-1])} | {'yes' if row.holds else 'no'} |"
 
 
 def hardware():
@@ -89,19 +58,51 @@ def positive(text):
     return int(text)
 
 
-def main():
+def row_names(text):
+    names = {name.strip().lower() for name in text.split(",")}
+    if not names <= set(NAMES):
+        raise argparse.ArgumentTypeError(f"the rows are {', '.join(NAMES)}")
+    return names
+
+
+def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--host-parse", type=peer_command, required=True, metavar="'CMD {}'", help="the peer")
+    parser.add_argument("--host-parse", type=peer_command, metavar="'CMD {}'", help="for host, api and varied")
+    parser.add_argument("--export-db", type=peer_command, metavar="'CMD {}'", help="for device")
+    parser.add_argument("--only", type=row_names, default=set(NAMES), metavar="NAME,...", help=", ".join(NAMES))
+    parser.add_argument("--runs", type=positive, default=3, help="of each side (%(default)s)")
+    parser.add_argument("--export-runs", type=positive, help="of `export db` (as --runs)")
     parser.add_argument("--steps", type=positive, default=1680, help="training steps (%(default)s: a million tasks)")
-    parser.add_argument("--runs", type=positive, default=5, help="of each side (%(default)s)")
+    parser.add_argument("--seconds", type=positive, default=15, help="of live writing; also scales idle and workers")
+    parser.add_argument("--finished", type=positive, default=2000, help="captures, for idle (%(default)s)")
     parser.add_argument("--cache", type=Path, default=CACHE, help="where captures are kept (%(default)s)")
     options = parser.parse_args()
+    for names, peer in MEASUREMENTS.values():
+        if peer and not getattr(options, peer) and (wanted := options.only.intersection(names)):
+            parser.error(f"row {min(wanted)} needs --{peer.replace('_', '-')}; --only picks other rows")
+    return options
+
+
+def main():
+    options, began, rows, failed = parse_options(), time.monotonic(), [], False
     print(f"{hardware()}\nMedians of {options.runs} runs; load average {os.getloadavg()[0]:.1f} at the start")
-    try:
-        for row in rows(options):
-            report(row, *race(row, options))
-    except (BenchmarkError, OSError) as error:
-        sys.exit(f"benchmark: {error}")
+    if options.export_runs and "device" in options.only:
+        print(f"Runs of `export db`: {options.export_runs}")
+    with ExitStack() as stack:
+        kafka = functools.cache(lambda: start_kafka(stack, options))
+        for measurement, (names, _) in MEASUREMENTS.items():
+            try:
+                for row in measurement(options, kafka) if options.only.intersection(names) else ():
+                    rows.append(row)
+                    print(f"after {time.monotonic() - began:.0f} s: {line(row)}", file=sys.stderr)
+            # The daemon's harness reports by assertion. One row's failure does not cost the others.
+            except (BenchmarkError, OSError, AssertionError) as error:
+                print(f"benchmark: {', '.join(names)}: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)
+                failed = True
+    if rows:
+        print("\n| Work | cannstream | Peer | Ratio of wall times | Target | Holds |\n|---|---|---|---|---|---|")
+        print(*map(line, rows), sep="\n")
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

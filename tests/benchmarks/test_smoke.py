@@ -25,21 +25,40 @@ with sqlite3.connect(capture / "host/sqlite/runtime.db") as database:
 """
 
 
-def benchmark(cache, script, tasks=0):
+def run(*options):
+    command = [sys.executable, Path(__file__).with_name("run.py"), "--steps", "1", *options]
+    return subprocess.run(command, capture_output=True, text=True, timeout=180)
+
+
+def benchmark(cache, script, tasks=0, only="host", flag="--host-parse"):
     peer = shlex.join([sys.executable, "-c", script, "{}", str(tasks)])
-    options = ["--host-parse", peer, "--steps", "1", "--runs", "2", "--cache", cache]
-    command = [sys.executable, Path(__file__).with_name("run.py"), *options]
-    return subprocess.run(command, capture_output=True, text=True, timeout=90)
+    return run(flag, peer, "--only", only, "--runs", "2", "--cache", cache)
+
+
+def table(result):
+    assert result.returncode == 0, result.stderr
+    return re.findall(r"^\| (.+?) \| .*\d.* \| (?:yes|no) \|$", result.stdout, re.MULTILINE)
 
 
 def test_it_runs_both_sides_in_turn_and_reports(tmp_path):
-    result = benchmark(tmp_path, STAND_IN, TASKS)
-    assert result.returncode == 0, result.stderr
-    assert re.findall(r"run \d: ([\w ]+),", result.stderr) == ["msprof host parse", "cannstream"] * 2
-    assert f"{TASKS} tasks" in result.stdout
+    result = benchmark(tmp_path, STAND_IN, TASKS, only="host,api")
+    assert [work.endswith(f"({TASKS} tasks)") for work in table(result)] == [True, True]
+    sides = ["msprof host parse", "cannstream", "cannstream with api"]
+    assert re.findall(r"run \d: ([\w ]+),", result.stderr) == sides * 2
     assert " cores, " in result.stdout
-    for label in ("msprof host parse", "cannstream", "peer / cannstream"):
-        assert re.search(rf"^{label}( +[\d.]+){{3}}$", result.stdout, re.MULTILINE)
+
+
+def test_a_row_needs_its_peer():
+    result = run("--only", "idle,device")
+    assert result.returncode == 2
+    assert "row device needs --export-db" in result.stderr
+
+
+def test_an_export_that_stops_after_the_host_parse_is_refused(tmp_path):
+    script = STAND_IN.replace('== ["host"]', '!= ["host"]')
+    result = benchmark(tmp_path, script, TASKS, only="device", flag="--export-db")
+    assert result.returncode == 1
+    assert "left no tasks in msprof_*.db" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -56,4 +75,4 @@ def test_no_figures_unless_the_peer_did_the_work(tmp_path, script, tasks, said):
     result = benchmark(tmp_path, script, tasks)
     assert result.returncode == 1
     assert said in result.stderr
-    assert "peer / cannstream" not in result.stdout
+    assert "|" not in result.stdout

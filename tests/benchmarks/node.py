@@ -1,0 +1,63 @@
+"""The captures of one node's ranks, which launch in step with each other."""
+
+import json
+import sys
+import time
+
+from benchmarks.contenders import count_tasks
+from benchmarks.measure import BenchmarkError, measure
+from benchmarks.repeater import Repeater
+from benchmarks.workload import Workload
+
+RANKS = 8
+TASKS_A_SECOND = 50_000
+
+
+def rewrite(path, **changes):
+    """As a new file, since the old one may be a link into the cache."""
+    text = json.dumps(json.loads(path.read_text()) | changes)
+    for name, content in ((path.name, text), (f"{path.name}.done", f"filesize:{len(text)}\n")):
+        path.with_name(name).unlink()
+        path.with_name(name).write_text(content)
+
+
+class Node:
+    """Each capture's clock ticks at the frequency at which all together launch TASKS_A_SECOND in real time."""
+
+    def __init__(self, folder, options, ranks=RANKS, begins_in_seconds=0):
+        source = Workload("train", min(options.steps, 21)).capture(options.cache)
+        self.folder = folder
+        self.ranks = [Repeater(source, folder / f"job{rank}" / f"PROF_{rank}") for rank in range(ranks)]
+        self.period, self.first_stamp = self.ranks[0].period, self.ranks[0].first_stamp
+        self.round_seconds = RANKS * replayed_tasks(source, folder.parent) / TASKS_A_SECOND
+        self.ticks_a_second = self.period / self.round_seconds
+        # The Unix time of `first_stamp`.
+        self.began_ns = time.time_ns() // 1000 * 1000 + begins_in_seconds * 10**9
+        for pid, rank in enumerate(self.ranks, 1):
+            host = rank.target / "host"
+            rewrite(host / "info.json", pid=str(pid), CPU=[{"Frequency": f"{self.ticks_a_second / 1e6:.9f}"}])
+            rewrite(host / "start_info", collectionTimeBegin=str(self.began_ns // 1000), clockMonotonicRaw="1")
+            anchor = f"[Host]\nclock_monotonic_raw: 1\ncntvct: {self.first_stamp}\ncntvct_diff: 0\n"
+            (host / "host_start.log").write_text(anchor)
+            (host / "host_start.log.done").write_text(f"filesize:{len(anchor)}\n")
+
+    def rounds_in(self, seconds):
+        return max(round(seconds / self.round_seconds), 1)
+
+    def close(self):
+        for rank in self.ranks:
+            rank.close()
+
+    def tasks(self):
+        """In all the closed captures, which hold the same records."""
+        return len(self.ranks) * replayed_tasks(self.ranks[0].target, self.folder.parent)
+
+
+def replayed_tasks(capture, scratch):
+    out = scratch / "replayed.jsonl"
+    measure([sys.executable, "-m", "cannstream", "replay", capture, "--types", "task", "--sink", out])
+    tasks = count_tasks(out)
+    out.unlink()
+    if tasks < (least := Workload.least_tasks(capture)):
+        raise BenchmarkError(f"replay wrote {tasks:,} tasks, and the capture has at least {least:,}")
+    return tasks

@@ -1,0 +1,40 @@
+"""Runs commands in turn on one capture."""
+
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.measure import BenchmarkError, Usage, measure
+
+
+def race(workload, runs, cache):
+    """`runs` says how often each side runs. Gives each side's median usage, and the number of tasks that all found."""
+    source = workload.capture(cache)
+    usages, counts = {side: [] for side in runs}, set()
+    for number in range(1, max(runs.values()) + 1):
+        for side in (side for side in runs if number <= runs[side]):
+            # Beside the cache, since the usual temporary folder may be in memory.
+            with tempfile.TemporaryDirectory(dir=cache) as folder:
+                scratch = Path(folder)
+                capture = shutil.copytree(source, scratch / source.name) if side.in_place else _read_once(source)
+                os.sync()  # Writing back the copy is no part of either side's work.
+                usages[side].append(usage := measure(side.command(capture, scratch)))
+                tasks = side.tasks(capture, scratch)
+            figures = f"{usage.wall_seconds:.2f} s, {usage.cpu_seconds:.2f} CPU s, {usage.peak_bytes / 1e6:.0f} MB"
+            print(f"run {number}: {side.name}, {figures}, {tasks:,} tasks", file=sys.stderr)
+            if tasks < (least := workload.least_tasks(source)):
+                raise BenchmarkError(f"{side.name} wrote {tasks:,} tasks, and the capture has at least {least:,}")
+            counts.add(tasks)
+            if len(counts) > 1:
+                raise BenchmarkError(f"the runs disagree on the number of tasks: {sorted(counts)}")
+    return {side: Usage(*map(statistics.median, zip(*seen, strict=True))) for side, seen in usages.items()}, tasks
+
+
+def _read_once(capture):
+    """Puts it in the page cache, where a fresh copy is too."""
+    for path in capture.glob("*/data/*"):
+        path.read_bytes()
+    return capture

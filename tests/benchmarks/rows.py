@@ -1,0 +1,110 @@
+"""The table's rows: what each measures, and its target.
+
+Measurements of the daemon are imported late, since a replay's peak memory starts at this process's.
+"""
+
+import statistics
+from typing import NamedTuple
+
+from benchmarks.contenders import ExportDb, HostParse, Replay
+from benchmarks.race import race
+from benchmarks.workload import Workload
+
+MAX_REPLAY_MB = 300
+API_TYPES = "task,hccl_op,fusion_op,run,hccl_run,capture,step,finding,api"
+
+
+class Row(NamedTuple):
+    work: str
+    ours: str
+    peer: str
+    ratio: str
+    target: str
+    holds: bool
+
+
+def raced(work, ours, peer, tasks, target, holds):
+    def cell(usage):
+        return f"{usage.wall_seconds:.1f} s, {usage.cpu_seconds:.1f} CPU s, {usage.peak_bytes / 1e6:,.0f} MB"
+
+    ratio = peer.wall_seconds / ours.wall_seconds
+    verdict = holds(ratio, ours.peak_bytes / 1e6)
+    return Row(f"{work} ({tasks:,} tasks)", cell(ours), cell(peer), f"{ratio:.2f}", target, verdict)
+
+
+FIVE_TIMES = f"5 times the host parse; under {MAX_REPLAY_MB} MB", lambda ratio, mb: ratio >= 5 and mb < MAX_REPLAY_MB
+FASTER = f"faster than the host parse; under {MAX_REPLAY_MB} MB", lambda ratio, mb: ratio > 1 and mb < MAX_REPLAY_MB
+TEN_TIMES = "10 times `export db`", lambda ratio, _: ratio >= 10
+
+
+def host_files(options, _):
+    with_api = Replay("cannstream with api", ("--types", API_TYPES), ("api",))
+    known = {
+        "host": ("Replay of host files to a JSON file", Replay(), FIVE_TIMES),
+        "api": ("Replay with `api` events", with_api, FASTER),
+    }
+    wanted, peer = [row for name, row in known.items() if name in options.only], HostParse(options.host_parse)
+    runs = dict.fromkeys([peer, *(ours for _, ours, _ in wanted)], options.runs)
+    medians, tasks = race(Workload("train", options.steps), runs, options.cache)
+    for work, ours, target in wanted:
+        yield raced(work, medians[ours], medians[peer], tasks, *target)
+
+
+def varied(options, _):
+    peer, ours = HostParse(options.host_parse), Replay()
+    workload = Workload("train", options.steps, ("--varied",))
+    medians, tasks = race(workload, dict.fromkeys([peer, ours], options.runs), options.cache)
+    yield raced("Replay where no two launches share a shape", medians[ours], medians[peer], tasks, *FASTER)
+
+
+def device_logs(options, _):
+    peer, ours = ExportDb(options.export_db), Replay(also=("run",))
+    runs = {peer: options.export_runs or options.runs, ours: options.runs}
+    medians, tasks = race(Workload("train", options.steps, device_logs=True), runs, options.cache)
+    yield raced("Replay with device logs", medians[ours], medians[peer], tasks, *TEN_TIMES)
+
+
+def into_kafka(options, kafka):
+    from benchmarks.live import Live, live
+    from benchmarks.node import RANKS, TASKS_A_SECOND
+
+    got = Live(*map(statistics.median, zip(*(live(kafka(), options) for _ in range(options.runs)), strict=True)))
+    if "live" in options.only:
+        paced, backlog = got.tasks_a_cpu_second, got.backlog_tasks_a_cpu_second
+        ours = f"{paced:,.0f} tasks a CPU second when paced; {backlog:,.0f} on a backlog"
+        yield Row("Live into Kafka, one event a message", ours, "", "", "100,000 when paced", paced >= 100_000)
+    if "latency" in options.only:
+        work = f"Disk to Kafka's acknowledgement, {RANKS} captures, {got.tasks_a_second:,.0f} tasks/s"
+        ours = f"p50 {got.p50_ms:.0f} ms, p99 {got.p99_ms:.0f} ms, {got.revised_percent:.2f}% revised"
+        holds = got.p99_ms < 250 and got.revised_percent < 1 and got.tasks_a_second > 0.99 * TASKS_A_SECOND
+        yield Row(work, ours, "", "", f"at {TASKS_A_SECOND:,} tasks/s, p99 under 250 ms; under 1% revised", holds)
+
+
+def at_rest(options, kafka):
+    from benchmarks.idle import OPEN_CAPTURES, idle
+
+    percent, resident = idle(kafka(), options)
+    work = f"Idle, {OPEN_CAPTURES} open captures and {options.finished:,} finished (one run)"
+    ours = f"{percent:.2f}% of a core, {resident / 1e6:.0f} MB"
+    yield Row(work, ours, "", "", "under 1% of a core and 100 MB", percent < 1 and resident < 100e6)
+
+
+def two_workers(options, _):
+    from benchmarks.node import RANKS
+    from benchmarks.workers import workers
+
+    one, two, tasks = workers(options)
+    work = f"`--workers 2` on {RANKS} captures ({tasks:,} tasks)"
+    yield Row(work, f"{two:.1f} s", f"one worker: {one:.1f} s", f"{one / two:.2f}", "1.6 times", one / two >= 1.6)
+
+
+# The names of the rows that each measurement gives, and the option that names its peer.
+MEASUREMENTS = {
+    host_files: (("host", "api"), "host_parse"),
+    varied: (("varied",), "host_parse"),
+    device_logs: (("device",), "export_db"),
+    two_workers: (("workers",), None),
+    into_kafka: (("live", "latency"), None),
+    at_rest: (("idle",), None),
+}
+NAMES = [name for names, _ in MEASUREMENTS.values() for name in names]
