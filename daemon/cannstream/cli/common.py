@@ -4,14 +4,25 @@ import asyncio
 import logging
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from cannstream.cli.settings import Secret, config_setting, gather, setting, together
 from cannstream.cli.terminal import LOG_LEVELS, start_logging
-from cannstream.cli.values import Endpoint, FilePath, HostAndPort, Label, Listed, Number, OneOf, SinkTarget, Text
+from cannstream.cli.values import (
+    Endpoint,
+    FilePath,
+    HostAndPort,
+    Label,
+    Listed,
+    Number,
+    OneOf,
+    Several,
+    SinkTarget,
+    Text,
+)
 from cannstream.events.broker import SASL_MECHANISMS, SMALLEST_MESSAGE_LIMIT, BrokerError, KafkaOptions, parse_address
 from cannstream.events.table import DEFAULT_TYPES, EVENT_TYPES
 from cannstream.pipeline.options import EventOptions, PipelineError
@@ -43,6 +54,8 @@ general_settings = together(
     ),
 )
 
+_NUMBERS = Several(Number(int, 0, 2**31 - 1))
+
 event_settings = together(
     setting("--encoding", type=OneOf(("json", "msgpack")), default="json", help="How events are encoded."),
     setting(
@@ -50,6 +63,20 @@ event_settings = together(
         type=Listed(EVENT_TYPES),
         default=",".join(DEFAULT_TYPES),
         help=f"The event types to send, of {', '.join(EVENT_TYPES)}.",
+    ),
+    setting("--only-kinds", type=Listed(("compute", "hccl", "host")), help="Send only tasks and runs of these kinds."),
+    setting("--only-ranks", type=_NUMBERS, help="Send tasks, runs and host calls only for these ranks."),
+    setting("--only-devices", type=_NUMBERS, help="Send only the tasks and runs of these devices."),
+    setting(
+        "--only-operators",
+        type=Several(Text()),
+        help="Send only tasks and runs whose operator has one of these names or types. * stands for any text.",
+    ),
+    setting(
+        "--sample-steps",
+        type=Number(int, 1, 1_000_000),
+        default=1,
+        help="Send the tasks, runs and host calls of one step in N.",
     ),
     setting("--node", type=Text(), metavar="NAME", help="The node's name in events.  [default: the host name]"),
     setting("--label", "labels", type=Label(), multiple=True, callback=_labels, help="Put on every event. Repeats."),
@@ -86,6 +113,11 @@ kafka_settings = together(
 )
 
 
+workers_setting = setting(
+    "--workers", type=Number(int, 1, 64), default=1, help="The processes over which captures are spread."
+)
+
+
 def sink_setting(default: str) -> Callable[[Any], Any]:
     text = "Where events go: - for standard output, a file, or kafka://HOST:PORT[,HOST:PORT]/TOPIC."
     return setting("--sink", type=SinkTarget(), default=default, help=text)
@@ -105,7 +137,13 @@ def chosen_sink(values: dict[str, Any], *, append: bool) -> Sink:
 
     if topic := values.get("kafka_cluster_topic"):
         _check_cluster_topic(topic, values["sink"], values["types"])
-    return open_sink(values["sink"], values["encoding"], append=append, kafka=gather(KafkaOptions, values, "kafka_"))
+    return open_sink(
+        values["sink"],
+        values["encoding"],
+        append=append,
+        kafka=gather(KafkaOptions, values, "kafka_"),
+        shared=values.get("workers", 1) > 1,
+    )
 
 
 def _check_cluster_topic(topic: str, sink: str, types: Sequence[str]) -> None:
@@ -127,13 +165,17 @@ def on_stop_signal(callback: Callable[[], object]) -> None:
         asyncio.get_running_loop().add_signal_handler(number, callback)
 
 
-@contextmanager
-def listening(listen: Endpoint, daemon: "Daemon", sink: Sink) -> Iterator[None]:
+def listening(listen: Endpoint, daemon: "Daemon", sink: Sink) -> AbstractContextManager[None]:
     from cannstream.metrics.server import serve
 
+    return announced(listen, serve(listen.host, listen.port, daemon.metrics, daemon.pulse, sink.stats))
+
+
+@contextmanager
+def announced(listen: Endpoint, server: AbstractContextManager[int]) -> Iterator[None]:
     with ExitStack() as stack:
         try:
-            port = stack.enter_context(serve(listen.host, listen.port, daemon.metrics, daemon.pulse, sink.stats))
+            port = stack.enter_context(server)
         except OSError as error:
             raise PipelineError(f"cannot listen on {listen}: {error.strerror or error}; see --listen") from None
         log.info("metrics are at http://%s/metrics", Endpoint(listen.host, port))

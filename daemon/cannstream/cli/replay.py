@@ -21,6 +21,7 @@ from cannstream.metrics.progress import Totals
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=FilePath())
 @common.sink_setting("-")
 @common.event_settings
+@common.workers_setting
 @common.kafka_settings
 @common.general_settings
 def replay(paths: tuple[Path, ...], **values: Any) -> None:
@@ -28,6 +29,9 @@ def replay(paths: tuple[Path, ...], **values: Any) -> None:
 
     Reads every capture at or under each PATH, and exits. A file sink is emptied first.
     """
+    if values["workers"] > 1:
+        _replay_in_workers(paths, values)
+        return
     try:
         uvloop.run(_replay(paths, values))
     except asyncio.CancelledError:
@@ -42,9 +46,8 @@ async def _replay(paths: tuple[Path, ...], values: dict[str, Any]) -> None:
     pipeline.find(paths)
     sink = common.chosen_sink(values, append=False)
     totals = Totals()
-    events_on_screen = values["sink"] == "-" and sys.stdout.isatty()
     try:
-        with _progress(totals, shown=sys.stderr.isatty() and not events_on_screen) as on_progress:
+        with _progress(totals, values["sink"]) as on_progress:
             work = asyncio.create_task(pipeline.replay(paths, common.event_options(values), sink, totals, on_progress))
             common.on_stop_signal(work.cancel)
             await work
@@ -52,9 +55,25 @@ async def _replay(paths: tuple[Path, ...], values: dict[str, Any]) -> None:
         say(summary(totals, time.monotonic() - began))
 
 
+def _replay_in_workers(paths: tuple[Path, ...], values: dict[str, Any]) -> None:
+    from cannstream.pipeline.replay import find
+    from cannstream.workers import commands
+
+    began, totals = time.monotonic(), Totals()
+    find(paths)
+    options, sink = common.event_options(values), common.chosen_sink(values, append=False)
+    progress = _progress(totals, values["sink"])
+    try:
+        if not commands.replay(values["workers"], paths, options, sink, totals=totals, progress=progress):
+            raise click.Abort
+    finally:
+        say(summary(totals, time.monotonic() - began))
+
+
 @contextmanager
-def _progress(totals: Totals, *, shown: bool) -> Iterator[Callable[[float], None]]:
-    if not shown:
+def _progress(totals: Totals, sink: str) -> Iterator[Callable[[float], None]]:
+    events_on_screen = sink == "-" and sys.stdout.isatty()
+    if events_on_screen or not sys.stderr.isatty():
         yield lambda fraction: None
         return
 

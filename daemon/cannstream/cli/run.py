@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import platformdirs
@@ -16,6 +16,9 @@ from cannstream.cli.settings import gather, setting
 from cannstream.cli.terminal import summary
 from cannstream.cli.values import FilePath, Number
 from cannstream.pipeline.options import DaemonOptions, PipelineError
+
+if TYPE_CHECKING:
+    from cannstream.pipeline.state import StateFolder
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +70,7 @@ _YEAR_SECONDS = 365 * 86_400
     default=_DEFAULTS.drain_seconds,
     help="How long a stop waits for the sink.",
 )
+@common.workers_setting
 @common.kafka_settings
 @common.general_settings
 def run(**values: Any) -> None:
@@ -74,7 +78,10 @@ def run(**values: Any) -> None:
 
     Runs until SIGTERM or SIGINT, and goes on from its checkpoints at the next start. A file sink is appended to.
     """
-    uvloop.run(_run(values))
+    if values["workers"] > 1:
+        _run_workers(values)
+    else:
+        uvloop.run(_run(values))
 
 
 async def _run(values: dict[str, Any]) -> None:
@@ -82,19 +89,42 @@ async def _run(values: dict[str, Any]) -> None:
     common.on_stop_signal(stop.set)
 
     from cannstream.pipeline.daemon import Daemon
-    from cannstream.pipeline.state import StateFolder
 
     began = time.monotonic()
     options = gather(DaemonOptions, values)
-    # The folders and the lock come first, so that a mistyped path or a second daemon touches no sink and no port.
-    for folder in options.watch:
-        try:
-            os.scandir(folder).close()
-        except OSError as error:
-            raise PipelineError(f"cannot watch {folder}: {error.strerror}") from None
-    state = StateFolder(options.state_dir)
+    state = _take_folders(options)
     sink = common.chosen_sink(values, append=True)
     daemon = Daemon(options, common.event_options(values), sink, state=state)
     with common.listening(values["listen"], daemon, sink):
         await daemon.run(stop)
     log.info("stopped after %s", summary(daemon.totals, time.monotonic() - began))
+
+
+def _run_workers(values: dict[str, Any]) -> None:
+    from cannstream.metrics.server import serve_registry
+    from cannstream.workers import commands
+
+    began, listen = time.monotonic(), values["listen"]
+    options = gather(DaemonOptions, values)
+    state = _take_folders(options)
+    totals = commands.run(
+        values["workers"],
+        options,
+        common.event_options(values),
+        common.chosen_sink(values, append=True),
+        state=state,
+        listening=lambda *served: common.announced(listen, serve_registry(listen.host, listen.port, *served)),
+    )
+    log.info("stopped after %s", summary(totals, time.monotonic() - began))
+
+
+def _take_folders(options: DaemonOptions) -> "StateFolder":
+    """Comes first, so that a mistyped path or a second daemon touches no sink and no port."""
+    from cannstream.pipeline.state import StateFolder
+
+    for folder in options.watch:
+        try:
+            os.scandir(folder).close()
+        except OSError as error:
+            raise PipelineError(f"cannot watch {folder}: {error.strerror}") from None
+    return StateFolder(options.state_dir)

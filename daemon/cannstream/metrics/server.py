@@ -26,7 +26,13 @@ class Metrics(Protocol):
 def serve(host: str, port: int, metrics: Metrics, pulse: Pulse, sink_stats: SinkFigures) -> Iterator[int]:
     """Serve while the block runs, and give the port. Raises `OSError` if it cannot bind."""
     health = metrics.health = Health(pulse, sink_stats)
-    with _Server(host, port, metrics, health) as server:
+    with serve_registry(host, port, metrics.registry, health) as bound:
+        yield bound
+
+
+@contextmanager
+def serve_registry(host: str, port: int, registry: CollectorRegistry, health: Health) -> Iterator[int]:
+    with _Server(host, port, registry, health) as server:
         thread = threading.Thread(target=server.serve_forever, args=(0.2,), name="metrics", daemon=True)
         thread.start()
         try:
@@ -41,8 +47,8 @@ class _Server(ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, host: str, port: int, metrics: Metrics, health: Health) -> None:
-        self.metrics = metrics
+    def __init__(self, host: str, port: int, registry: CollectorRegistry, health: Health) -> None:
+        self.registry = registry
         self.health = health
         self._clients: list[socket.socket] = []
         self._clients_lock = threading.Lock()
@@ -79,7 +85,7 @@ class _Handler(MetricsHandler):
     def do_GET(self) -> None:
         match self.path.partition("?")[0]:
             case "/metrics":
-                self.registry = self.server.metrics.registry
+                self.registry = self.server.registry
                 super().do_GET()
             case "/healthz":
                 self._verdict(self.server.health.why_not_alive())

@@ -14,6 +14,7 @@ from cannstream.pipeline.options import DaemonOptions, EventOptions, PipelineErr
 from cannstream.pipeline.outlet import Delivery
 from cannstream.pipeline.saver import Saver
 from cannstream.pipeline.session import Session
+from cannstream.pipeline.share import Share
 from cannstream.pipeline.state import StateFolder
 from cannstream.pipeline.watchlist import Watchlist
 from cannstream.sinks.base import Sink
@@ -29,13 +30,24 @@ _LONGEST_SEARCH_PAUSE = 3.0
 
 
 class Daemon:
-    def __init__(self, options: DaemonOptions, events: EventOptions, sink: Sink, *, state: StateFolder) -> None:
+    def __init__(
+        self,
+        options: DaemonOptions,
+        events: EventOptions,
+        sink: Sink,
+        *,
+        state: StateFolder,
+        share: Share | None = None,
+    ) -> None:
+        self._share = share = share or Share()
         self.totals, self.pulse = Totals(), Pulse()
         self.metrics = Metrics(self.totals, sink.stats, events.labels)
         self._options, self._sink, self._state = options, sink, state
         self._saver = Saver(state, sink, self.totals, self.pulse)
         delivery = Delivery(events, sink, self.totals, state.revisions())
-        self._watchlist = Watchlist(options, delivery, self.metrics, self._saver, state.keys())
+        self._watchlist = Watchlist(
+            options, delivery, self.metrics, self._saver, state.keys() if share.leads else [], share=share
+        )
         self._finders = [Finder(root) for root in outermost(options.watch)]
         self._unreadable: dict[Location, str] = {}
         self._searching: Iterator[None] | None = None
@@ -51,7 +63,8 @@ class Daemon:
             allocation.tune()
             allocation.allow_many_folders()
             await self._sink.start()
-            log.info("watching %s", ", ".join(str(finder.root) for finder in self._finders))
+            if self._share.leads:
+                log.info("watching %s", ", ".join(str(finder.root) for finder in self._finders))
             stopping = asyncio.create_task(stop.wait())
             try:
                 while not stop.is_set():
@@ -133,10 +146,11 @@ class Daemon:
 
     def _report_unreadable(self) -> None:
         unreadable = {location: why for finder in self._finders for location, why in finder.problems.items()}
-        for location, why in unreadable.items() - self._unreadable.items():
-            self.totals.capture_errors += 1
-            log.error("cannot read %s: %s; the other folders go on", location.path, why)
-        self.totals.captures["unreadable"] += len(unreadable) - len(self._unreadable)
+        if self._share.leads:
+            for location, why in unreadable.items() - self._unreadable.items():
+                self.totals.capture_errors += 1
+                log.error("cannot read %s: %s; the other folders go on", location.path, why)
+            self.totals.captures["unreadable"] += len(unreadable) - len(self._unreadable)
         self._unreadable = unreadable
         roots = {f"watch {at.root}": f"cannot watch {at.root}: {why}" for at, why in unreadable.items() if not at.parts}
         self.pulse.problems = {topic: why for topic, why in self.pulse.problems.items() if topic == "state"} | roots

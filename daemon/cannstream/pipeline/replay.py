@@ -26,13 +26,25 @@ SINK_PATIENCE_SECONDS = 30.0
 
 
 def find(paths: Sequence[Path]) -> list[Path]:
-    return [location.path for location in _search(paths)[0]]
+    return [location.path for location in search(paths)[0]]
 
 
 async def replay(
     paths: Sequence[Path], options: EventOptions, sink: Sink, totals: Totals, on_progress: Callable[[float], None]
 ) -> None:
-    locations, failures = _search(paths)
+    locations, failures = search(paths)
+    complain(failures + await send(locations, options, sink, totals, on_progress), totals)
+
+
+async def send(
+    locations: Sequence[Location],
+    options: EventOptions,
+    sink: Sink,
+    totals: Totals,
+    on_progress: Callable[[float], None],
+) -> list[str]:
+    """Returns a line for each capture that could not be read."""
+    failures = []
     delivery = Delivery(options, sink, totals, Revisions())
     allocation.tune()
     await sink.start()
@@ -48,6 +60,10 @@ async def replay(
         await _unless_stalled(sink.flush, sink)
     finally:
         await sink.close()
+    return failures
+
+
+def complain(failures: Sequence[str], totals: Totals) -> None:
     totals.capture_errors += len(failures)
     for failure in failures[:-1]:
         log.error("%s", failure)
@@ -77,7 +93,7 @@ def replay_capture(location: Location, delivery: Delivery) -> Iterator[float]:
                 yield 1.0
 
 
-def _search(paths: Sequence[Path]) -> tuple[list[Location], list[str]]:
+def search(paths: Sequence[Path]) -> tuple[list[Location], list[str]]:
     """The captures, and a line for each folder that cannot be read."""
     for path in paths:
         try:

@@ -44,6 +44,13 @@ class Saver:
             log.warning("cannot use checkpoint %s, so its capture is read again: %s", path, describe(error))
             return None
 
+    def was_finished(self, key: str) -> bool:
+        """By the file alone, which may be another worker's. What is wrong with it is for `latest` to report."""
+        try:
+            return checkpoint.load(self._state.file(key).read_bytes()).finished is not None
+        except (OSError, CheckpointError):
+            return False
+
     async def save_acknowledged(self) -> None:
         async with self._saving:
             ready = {

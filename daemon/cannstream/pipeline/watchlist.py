@@ -3,6 +3,8 @@
 A capture is `waiting` until its control files are there, `open` while it has a session, and `finished` once it has
 ended and all is sent. A finished capture costs a look now and then, in case more was written. One that fails is
 `unreadable` and is tried again, while the others go on.
+
+Where there are several workers, each knows of every capture, but reads, counts and forgets only its own.
 """
 
 import heapq
@@ -15,7 +17,7 @@ from itertools import count
 
 from cannstream.capture.discovery import Location
 from cannstream.capture.folder import Folder
-from cannstream.capture.info import CaptureError, read_clock, read_info
+from cannstream.capture.info import CaptureError, CaptureInfo, read_clock, read_info
 from cannstream.capture.losses import GONE_BEFORE_ITS_END, Rewritten
 from cannstream.capture.slices import signature
 from cannstream.metrics.registry import Metrics
@@ -26,6 +28,7 @@ from cannstream.pipeline.outlet import Delivery, Outlet
 from cannstream.pipeline.problems import describe
 from cannstream.pipeline.saver import Saver
 from cannstream.pipeline.session import Rest, Session
+from cannstream.pipeline.share import Share
 from cannstream.sinks.base import SinkError
 
 log = logging.getLogger(__name__)
@@ -47,6 +50,10 @@ _GIVE_WAY_SECONDS = 2.5
 @dataclass(eq=False, slots=True)
 class Entry:
     location: Location
+    # Whether this process answers for it. Until its control files can be read, the leading worker does.
+    mine: bool
+    # What the workers know it by.
+    token: str | None = None
     state: str = "waiting"
     since: float = field(default_factory=time.monotonic)
     next_look: float = 0.0
@@ -64,8 +71,16 @@ class Entry:
 
 class Watchlist:
     def __init__(
-        self, options: DaemonOptions, delivery: Delivery, metrics: Metrics, saver: Saver, saved_keys: list[str]
+        self,
+        options: DaemonOptions,
+        delivery: Delivery,
+        metrics: Metrics,
+        saver: Saver,
+        saved_keys: list[str],
+        *,
+        share: Share,
     ) -> None:
+        self._share = share
         self.open: dict[str, Entry] = {}
         self._options, self._delivery, self._metrics, self._saver = options, delivery, metrics, saver
         self._entries: dict[Location, Entry] = {}
@@ -83,8 +98,8 @@ class Watchlist:
     def found(self, location: Location) -> None:
         """A capture is there, and its folder is new or has changed."""
         if location not in self._entries:
-            self._entries[location] = Entry(location)
-            self._states["waiting"] += 1
+            self._entries[location] = Entry(location, self._share.leads)
+            self._states["waiting"] += self._share.leads
         entry = self._entries[location]
         if entry.session is None:
             self._look_in(entry, 0)
@@ -187,7 +202,9 @@ class Watchlist:
                 self._complain(entry, error)
                 self._set_state(entry, "unreadable")
             entry.rest = None
-        if entry.session is None:
+        if entry.token and not entry.mine:
+            self._look_in(entry, min(max(time.monotonic() - entry.since, 1), _LOOK_SECONDS["finished"]))
+        elif entry.session is None:
             is_silent = entry.rest is not None and not entry.rest.clean
             longest = _SILENT_LOOK_SECONDS if is_silent else _LOOK_SECONDS[entry.state]
             self._look_in(entry, min(max((time.monotonic() - entry.since) / 8, 0.02), longest))
@@ -199,6 +216,8 @@ class Watchlist:
         info = read_info(host)
         written = host.version("host_start.log")
         key = info.fingerprint(host.status().st_ino, written and written.modified_ns)
+        if not self._share.alone and not self._is_mine(entry, host, info, key):
+            return
         self._claim(entry, key)
         if key in self.open:
             return
@@ -225,6 +244,21 @@ class Watchlist:
         if entry.problem is None:
             log.info("following %s", entry.location.path)
         self._set_state(entry, "open")
+
+    def _is_mine(self, entry: Entry, host: Folder, info: CaptureInfo, key: str) -> bool:
+        # Unlike the key, it does not depend on a file's time, which two workers may see differently.
+        token = f"{host.status().st_ino} {info.hostname} {info.pid}"
+        if token != entry.token:
+            if entry.token:
+                self._share.gone(entry.token)
+            mine = self._share.is_mine(token, busy=not self._saver.was_finished(key))
+            self._states[entry.state] += mine - entry.mine
+            entry.token, entry.mine = token, mine
+        if not entry.mine:
+            self._claim(entry, None)
+            self._unclaimed.pop(key, None)
+            entry.capture_id = info.fingerprint(entry.location.name)
+        return entry.mine
 
     def _make_room(self) -> bool:
         if len(self.open) < MAX_OPEN:
@@ -265,15 +299,17 @@ class Watchlist:
             self._release(entry)
 
     def _complain(self, entry: Entry, error: Exception, *, with_trace: bool = False) -> None:
-        if entry.problem != (problem := describe(error)):
+        if entry.mine and entry.problem != (problem := describe(error)):
             entry.problem = problem
             self._delivery.totals.capture_errors += 1
             log.error("cannot read %s: %s; the other captures go on", entry.location.path, problem, exc_info=with_trace)
 
     def _set_state(self, entry: Entry, state: str) -> None:
         if state != entry.state:
-            self._states[entry.state] -= 1
-            self._states[state] += 1
+            self._states[entry.state] -= entry.mine
+            self._states[state] += entry.mine
+            if entry.mine and entry.token and state in ("open", "finished"):
+                self._share.set_busy(entry.token, busy=state == "open")
             entry.state, entry.since = state, time.monotonic()
 
     def _look_in(self, entry: Entry, seconds: float) -> None:
@@ -293,4 +329,6 @@ class Watchlist:
 
     def _release(self, entry: Entry) -> None:
         self._claim(entry, None)
-        self._states[entry.state] -= 1
+        self._states[entry.state] -= entry.mine
+        if entry.token:
+            self._share.gone(entry.token)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from cannstream.events.broker import BrokerError, KafkaOptions, parse_address
 from cannstream.sinks.base import Sink, SinkError
+from cannstream.sinks.baton import Baton
 from cannstream.sinks.stream import StreamSink
 from cannstream.sinks.tail import ForeignFile, mend
 
@@ -21,8 +22,11 @@ _CHOICES = "use -, a file name or kafka://HOST:PORT/TOPIC"
 _SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9+._-]*(?=:/)|(?i:kafka)(?=:))")
 
 
-def open_sink(target: str, encoding: str, *, append: bool, kafka: KafkaOptions) -> Sink:
-    """A sink that is not yet started. A file is opened at once, and emptied unless `append` is set."""
+def open_sink(target: str, encoding: str, *, append: bool, kafka: KafkaOptions, shared: bool = False) -> Sink:
+    """A sink that is not yet started. A file is opened at once, and emptied unless `append` is set.
+
+    A `shared` sink may be started by each of several forked processes.
+    """
     if scheme := _SCHEME.match(target):
         if scheme[1].lower() != "kafka":
             raise SinkError(f"there is no sink for {scheme[1]}:// addresses; {_CHOICES}")
@@ -31,14 +35,17 @@ def open_sink(target: str, encoding: str, *, append: bool, kafka: KafkaOptions) 
         raise SinkError(f"{target!r} is not a sink; {_CHOICES}")
     to_stdout = target in ("-", "/dev/stdout")
     name = "standard output" if to_stdout else repr(target)
+    baton = Baton() if shared else None
     try:
         if to_stdout:
-            return StreamSink(name, os.dup(1), encoding)
+            return StreamSink(name, os.dup(1), encoding, baton=baton)
         path = Path(os.path.expanduser(target))
         if path.is_fifo():
-            return StreamSink(name, lambda: os.open(path, os.O_WRONLY), encoding)
-        successor = partial(_successor, path.absolute(), encoding) if append else None
-        return StreamSink(name, _open_file(path, encoding, append), encoding, successor)
+            # Workers share one descriptor, or the first to finish could end the reader before the last had begun.
+            opener = partial(os.open, path, os.O_WRONLY)
+            return StreamSink(name, opener() if shared else opener, encoding, baton=baton)
+        successor = partial(_successor, path.absolute(), encoding, shared) if append else None
+        return StreamSink(name, _open_file(path, encoding, append), encoding, successor, baton=baton)
     except OSError as error:
         raise SinkError(f"cannot write to {name}: {error.strerror}") from None
     except ForeignFile as error:
@@ -56,12 +63,12 @@ def _open_kafka(url: str, encoding: str, options: KafkaOptions) -> Sink:
         raise SinkError(str(error)) from None
 
 
-def _open_file(path: Path, encoding: str, append: bool) -> int:
+def _open_file(path: Path, encoding: str, append: bool, lock: int = fcntl.LOCK_EX) -> int:
     access = os.O_RDWR if append else os.O_WRONLY
     descriptor = os.open(path, access | os.O_CREAT | os.O_APPEND | os.O_NOCTTY, 0o666)
     try:
         if stat.S_ISREG(os.fstat(descriptor).st_mode):
-            _lock(descriptor)
+            _lock(descriptor, lock)
             if not append:
                 os.ftruncate(descriptor, 0)
             elif cut := mend(descriptor, encoding):
@@ -72,22 +79,23 @@ def _open_file(path: Path, encoding: str, append: bool) -> int:
     return descriptor
 
 
-def _successor(path: Path, encoding: str, descriptor: int) -> int | None:
+def _successor(path: Path, encoding: str, shared: bool, descriptor: int) -> int | None:
     """The file now at `path`, if the one that is open was rotated or removed."""
     with suppress(FileNotFoundError):
         if os.path.samestat(path.stat(), os.fstat(descriptor)):
             return None
     log.info("%r was moved or removed, so events go to a new file of that name", str(path))
     try:
-        return _open_file(path, encoding, append=True)
+        # Each worker opens it for itself. A shared lock still keeps out a command that is starting.
+        return _open_file(path, encoding, append=True, lock=fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
     except ForeignFile as error:
         raise SinkError(f"cannot append to {str(path)!r}: {error}") from None
 
 
-def _lock(descriptor: int) -> None:
+def _lock(descriptor: int, kind: int) -> None:
     """Keeps a second writer from taking the first one's write in progress for a torn event."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         raise OSError(errno.EBUSY, "another process is writing to it") from None
     except OSError as error:

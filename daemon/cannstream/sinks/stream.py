@@ -13,8 +13,10 @@ import stat
 import threading
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from cannstream.sinks.base import Parcel, PipeClosed, SinkError
+from cannstream.sinks.baton import Baton
 from cannstream.sinks.queued import QueuedSink, Receipt
 
 RETRY_SECONDS = 0.5
@@ -29,11 +31,18 @@ Successor = Callable[[int], int | None]
 
 class StreamSink(QueuedSink):
     def __init__(
-        self, name: str, output: int | Callable[[], int], encoding: str, successor: Successor | None = None
+        self,
+        name: str,
+        output: int | Callable[[], int],
+        encoding: str,
+        successor: Successor | None = None,
+        *,
+        baton: Baton | None = None,
     ) -> None:
         """Takes over the descriptor `output`. Give a function instead where opening may block."""
         super().__init__()
         self._successor = successor
+        self._baton = baton or nullcontext()
         self._name = name
         self._output = output
         self._is_file = isinstance(output, int) and stat.S_ISREG(os.fstat(output).st_mode)
@@ -114,13 +123,15 @@ class StreamSink(QueuedSink):
             receipts.append(receipt)
             size += receipt.bytes
         self._busy_since = time.monotonic()
-        if self._is_file and self._successor and (successor := self._successor(descriptor)) is not None:
-            # The number stays the same, since `sync` may be using it. It will no longer reach the old file.
-            os.fsync(descriptor)
-            os.dup2(successor, descriptor, inheritable=False)
-            os.close(successor)
-        if not self._write(descriptor, memoryview(self._ending.join([*events, b""]))):
-            return False
+        data = memoryview(self._ending.join([*events, b""]))
+        with self._baton:
+            if self._is_file and self._successor and (successor := self._successor(descriptor)) is not None:
+                # The number stays the same, since `sync` may be using it. It will no longer reach the old file.
+                os.fsync(descriptor)
+                os.dup2(successor, descriptor, inheritable=False)
+                os.close(successor)
+            if self._closing.is_set() or not self._write(descriptor, data):
+                return False
         self._tell(self._written, receipts)
         return True
 

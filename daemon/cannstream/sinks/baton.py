@@ -1,0 +1,19 @@
+"""Lets forked processes take turns at one output."""
+
+import os
+
+
+class Baton:
+    """Unlike a file lock, it is not given back when its holder is killed.
+
+    So nothing is ever written after half an event, which stays at the end of the file, where the next start cuts it.
+    """
+
+    def __init__(self) -> None:
+        self._descriptor = os.eventfd(1, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)
+
+    def __enter__(self) -> None:
+        os.eventfd_read(self._descriptor)
+
+    def __exit__(self, *_: object) -> None:
+        os.eventfd_write(self._descriptor, 1)
