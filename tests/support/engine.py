@@ -25,10 +25,10 @@ CONCLUSIONS = ("step", "finding", "hccl_run")
 class Collected:
     """Stands where the sink does, and keeps every event."""
 
-    def __init__(self, encoding="json", types=EVENT_TYPES):
+    def __init__(self, encoding="json", types=EVENT_TYPES, **cuts):
         self.events = []
         self.totals = Totals()
-        self.delivery = Delivery(EventOptions(encoding, types, "node"), self, self.totals, Revisions())
+        self.delivery = Delivery(EventOptions(encoding, types, "node", **cuts), self, self.totals, Revisions())
         self._decode = orjson.loads if encoding == "json" else msgpack.unpackb
 
     def send(self, parcel):

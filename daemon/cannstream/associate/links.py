@@ -7,9 +7,11 @@ import numpy as np
 
 from cannstream.associate.paths import NONE
 from cannstream.capture.records import Flags, Ints, Rows
-from cannstream.events.table import KEY, Choice, Form, Slot, Table, present
+from cannstream.events.table import KEY, Choice, Fields, Form, Slot, Table, present
 
 NO_CONTEXT = 0xFFFF
+# The name under which a form keeps whether its task is a graph's.
+OF_GRAPH = "of graph"
 
 
 def slots(streams: Ints, batches: Ints, tasks: Ints, contexts: Ints | int) -> Ints:
@@ -86,13 +88,26 @@ class Tasks:
         return order, self.slots[order]
 
 
+def operator_names(task: Fields) -> tuple[str | None, str | None]:
+    """The name and type of a task's kernel, or the name of the collective that it is part of."""
+    compute = task.get("compute", {})
+    return compute.get("op_name", task["api"]["name"] if "hccl" in task else None), compute.get("op_type")
+
+
+def is_graph_task(task: Fields) -> bool:
+    """Whether it may be recorded once and run many times."""
+    return (
+        "model_id" in task and task.get("task_type") != "MODEL_EXECUTE" and not task.get("compute", {}).get("dynamic")
+    )
+
+
 def run_form(device: int, task: Form | None, *, has_context: bool) -> Form:
     name = "context run" if has_context else "run"
     if task and name in task.derived:
         known: Form = task.derived[name]
         return known
     fields = task.fields if task else {}
-    compute = fields.get("compute", {})
+    op_name, op_type = operator_names(fields)
     form = Form(
         present(
             time_ns=Slot("time_ns"),
@@ -104,9 +119,10 @@ def run_form(device: int, task: Form | None, *, has_context: bool) -> Form:
             task=Slot("task") if task else None,
             kind=fields.get("kind"),
             task_type=fields.get("task_type"),
-            op_name=compute.get("op_name", fields["api"]["name"] if "hccl" in fields else None),
-            op_type=compute.get("op_type"),
-        )
+            op_name=op_name,
+            op_type=op_type,
+        ),
+        {OF_GRAPH: is_graph_task(fields)},
     )
     if task:
         task.derived[name] = form

@@ -100,6 +100,21 @@ class Number(_Parsed):
         return number
 
 
+class Several(Listed):
+    """Values of one kind, with commas between."""
+
+    def __init__(self, each: _Parsed) -> None:
+        self._each, self.name = each, each.name
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return f"{self.name.upper()},..."
+
+    def parse(self, text: str) -> tuple[Any, ...]:
+        if not (values := tuple(self._each.parse(part) for part in text.split(",") if part.strip())):
+            raise ValueError("it is empty")
+        return values
+
+
 class Label(_Parsed):
     name = "key=value"
     envvar_list_splitter = ","

@@ -250,7 +250,8 @@ def messages_at_once(fetched: dict[TopicPartition, list[ConsumerRecord]]) -> int
 
 def decode(message: ConsumerRecord) -> list[Event]:
     """The message's event, or those of its pack."""
-    headers, values = dict(message.headers), [None]
+    headers = dict(message.headers)
+    values: list[Any] = [None]
     with contextlib.suppress(KeyError, TypeError, ValueError):
         value = _DECODERS[headers.get("encoding", b"json")](message.value)
         values = value if packing.HEADER in headers and isinstance(value, list) else [value]

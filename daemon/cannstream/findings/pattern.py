@@ -67,6 +67,17 @@ class Pattern(Struct):
         if self.history and not self.opening:
             yield from self._search()
 
+    def possible_begin_ns(self) -> int | None:
+        """When the next step began, if the latest launches turn out to be the first of its opening."""
+        if not self.opening:
+            return None
+        at = max(self.step_at + len(self.opening) - self.offset, 0)
+        while (at := self.history.find(self.opening[0], at)) >= 0:
+            if self.opening.startswith(self.history[at:]):
+                return int(self._times()[at])
+            at += 1
+        return None
+
     def _times(self) -> Ints:
         return np.frombuffer(self.times, "<i8")
 

@@ -86,6 +86,11 @@ class Steps(Analyst):
             if not state.steps and state.begin_ns is not None:
                 yield from self._report([NoPattern(state.begin_ns)])
 
+    def upcoming(self) -> tuple[int, int] | None:
+        """The index and time of the step after the one under way, if it may have begun already."""
+        begin_ns = self._state.pattern.possible_begin_ns()
+        return None if begin_ns is None else (self._state.steps + 1, begin_ns)
+
     def _launched(self, operators: bytes, times: Ints) -> Iterator[Said]:
         if operators:
             self._state.worked_since_mark = True

@@ -18,6 +18,12 @@ class EventOptions:
     node: str = field(default_factory=socket.gethostname)
     labels: dict[str, str] = field(default_factory=dict)
     kafka_cluster_topic: str | None = None
+    # These cut the tasks, runs and host calls that are sent. An empty one cuts nothing.
+    only_kinds: tuple[str, ...] = ()
+    only_ranks: tuple[int, ...] = ()
+    only_devices: tuple[int, ...] = ()
+    only_operators: tuple[str, ...] = ()
+    sample_steps: int = 1
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,22 +1,27 @@
 """Where one capture's events leave: encodes them, hands them to the sink, and counts them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Protocol
+
+import numpy as np
 
 from cannstream.associate.evaluate import ACL_CALLS
 from cannstream.capture.records import Ints, Rows
 from cannstream.events.encoding import Encoder
 from cannstream.events.table import Fields, Table
-from cannstream.findings.analyst import Said
+from cannstream.findings.analyst import Said, Subject
 from cannstream.metrics.progress import Totals
 from cannstream.pipeline.options import EventOptions
 from cannstream.pipeline.relay import Relay
 from cannstream.pipeline.revisions import Revisions
+from cannstream.pipeline.sieve import SIFTED_TYPES, Sieve, is_rank_wanted
 from cannstream.sinks.base import Oversize, Parcel, Sink
 
 _OBSERVED_TYPES = ("task", "hccl_op", "run", ACL_CALLS)
+# More events than are sent between two checkpoints.
+_MOST_UNSURE = 500_000
 
 
 class Observer(Protocol):
@@ -48,16 +53,50 @@ class Outlet:
         self._key = f"{options.node}/{name}".encode()
         topic, job = options.kafka_cluster_topic, options.labels.get("job", "")
         self._relay = Relay(delivery.sink, topic, job, self._encoder) if topic else None
+        self._sent_types = frozenset(options.types)
+        self._sieve: Sieve | None = None
+        # How many more of the events that filters cut may have been sent before a crash, when less was known of them.
+        self._unsure = 0
+
+    def select(self, subject: Subject, saved: Mapping[str, bytes]) -> None:
+        """Set up filters and sampling. Comes before any event."""
+        options = self._delivery.options
+        if not is_rank_wanted(options, subject):
+            self._sent_types -= SIFTED_TYPES
+        if self._sent_types & SIFTED_TYPES and (sieve := Sieve(options, subject, saved)):
+            self._sieve, self._unsure = sieve, _MOST_UNSURE if saved and sieve.is_fickle else 0
+            self.types |= sieve.needs
+
+    def state(self) -> dict[str, bytes]:
+        return self._sieve.state() if self._sieve else {}
+
+    def look_ahead(self, tables: Mapping[str, Table], *, unsure: bool) -> None:
+        """The next window, before it is sent. `unsure` if a process that crashed may have sent it too."""
+        if self._sieve:
+            self._sieve.look_ahead(tables)
+            self._unsure *= unsure
 
     def add(self, table: Table) -> Iterator[None]:
         """Events that are sent for the first time."""
         if self._observe and len(table):
             self._observe.observe(table)
+        if self._sieve and table.type in SIFTED_TYPES and self._is_sent(table.type, len(table)):
+            matching, sampled = self._sieve.matching(table), self._sieve.sampled(table)
+            if self._unsure:
+                cut = np.flatnonzero(sampled & ~matching)[: self._unsure]
+                self._unsure -= len(cut)
+                yield from self.retract(table.type, table.keys[cut], table.numbers("time_ns")[cut])
+            table = table[np.flatnonzero(matching & sampled)]
         if self._is_sent(table.type, len(table)):
             self.totals.events[table.type] += len(table)
             yield from self._send_table(table)
 
     def revise(self, table: Table) -> Iterator[None]:
+        if self._sieve and table.type in SIFTED_TYPES and self._is_sent(table.type, len(table)):
+            # Nothing records whether an earlier revision passed, perhaps under other settings.
+            passes = self._sieve.matching(table) & self._sieve.sampled(table)
+            yield from self.retract(table.type, table.keys[~passes], table.numbers("time_ns")[~passes])
+            table = table[np.flatnonzero(passes)]
         if self._is_sent(table.type, len(table)):
             self.totals.revisions[table.type] += len(table)
             yield from self._send_table(table)
@@ -124,7 +163,7 @@ class Outlet:
         return Parcel("capture", self._key, [notice])
 
     def _is_sent(self, event_type: str, count: int) -> bool:
-        return count > 0 and event_type in self._delivery.options.types
+        return count > 0 and event_type in self._sent_types
 
     def _send_table(self, table: Table) -> Iterator[None]:
         rev = self._delivery.revisions.next()

@@ -14,6 +14,7 @@ class Panel:
     def __init__(self, outlet: Outlet, subject: Subject, saved: Mapping[str, bytes]) -> None:
         self.subject = subject
         self._outlet = outlet
+        outlet.select(subject, saved)
         self._analysts: dict[str, Analyst] = {}
         for name, kind in ANALYSTS.items():
             if outlet.wants_any(kind.says):
@@ -37,4 +38,4 @@ class Panel:
                 self._outlet.say(said)
 
     def state(self) -> dict[str, bytes]:
-        return {name: analyst.state() for name, analyst in self._analysts.items()}
+        return {name: analyst.state() for name, analyst in self._analysts.items()} | self._outlet.state()

@@ -85,6 +85,7 @@ class Publisher:
         self._note(evaluation, outcome)
         del evaluation
         is_new = after >= self.counted_until
+        self._outlet.look_ahead(outcome.tables, unsure=after < self.unsure_until)
         for table in outcome.tables.values():
             yield from self._outlet.add(table) if is_new else self._outlet.revise(table)
         yield from self._retract_surplus(outcome)
