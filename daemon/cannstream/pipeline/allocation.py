@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import resource
+import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
@@ -17,6 +18,8 @@ def tune() -> None:
     # A window makes many short-lived lists and no cycles, so collections would find nothing.
     gc.freeze()
     gc.set_threshold(100_000)
+    # A sink's thread needs the interpreter briefly several times for each batch, and by default waits 5 ms each time.
+    sys.setswitchinterval(0.001)
 
 
 def allow_many_folders() -> None:

@@ -21,6 +21,7 @@ from cannstream.events import topic as topics
 from cannstream.events.broker import Address, BrokerError, KafkaOptions
 from cannstream.events.table import VERSION
 from cannstream.sinks.backlog import Batch
+from cannstream.sinks.record_batch import Messages, RecordBatch
 
 REQUEST_SECONDS = 10.0
 # Longer than a request, so that the broker's own reason comes out if there is one.
@@ -120,16 +121,16 @@ class Producer:
         return [delivery.result() if delivery.done() else fault for delivery in deliveries]
 
     async def _send(self, batch: Batch) -> BrokerError | None:
-        builder = self._producer.create_batch()
-        append, now_ms = builder.append, time.time_ns() // 1_000_000
-        for waiting, events in batch.parts:
-            key, headers = waiting.parcel.key, [("type", waiting.parcel.type.encode()), *self._headers]
-            # A pack is made from the batch as planned, so it shrinks with a batch that was refused as too large.
-            for value in [packing.pack(events, self._encoding)] if self._packs else events:
-                append(timestamp=now_ms, key=key, value=value, headers=headers)
-        if builder.record_count() != (len(batch.parts) if self._packs else batch.events):
-            raise RuntimeError("a batch was larger than planned")
-        builder.close()
+        parts = (
+            Messages(
+                waiting.parcel.key,
+                [("type", waiting.parcel.type.encode()), *self._headers],
+                # A pack is made from the batch as planned, so it shrinks with a batch that was refused as too large.
+                [packing.pack(events, self._encoding)] if self._packs else events,
+            )
+            for waiting, events in batch.parts
+        )
+        builder = RecordBatch(parts, time.time_ns() // 1_000_000)
         try:
             await (await self._producer.send_batch(builder, batch.topic, partition=batch.partition))
         except _TOO_LARGE:
