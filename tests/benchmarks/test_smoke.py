@@ -76,3 +76,8 @@ def test_no_figures_unless_the_peer_did_the_work(tmp_path, script, tasks, said):
     assert result.returncode == 1
     assert said in result.stderr
     assert "|" not in result.stdout
+
+
+def test_the_rows_that_run_the_daemon_need_no_peer(kafka_available, tmp_path):
+    result = run("--only", "live,latency,idle", "--runs", "1", "--seconds", "1", "--finished", "2", "--cache", tmp_path)
+    assert [work.split()[0] for work in table(result)] == ["Live", "Disk", "Idle,"]
