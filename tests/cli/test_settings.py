@@ -94,7 +94,7 @@ def test_defaults_are_those_of_the_options(monkeypatch):
 def test_no_setting_of_run_goes_unused():
     fields = {field.name for options in (EventOptions, DaemonOptions) for field in dataclasses.fields(options)}
     fields |= {f"kafka_{field.name}" for field in dataclasses.fields(KafkaOptions)}
-    assert parse("--watch", "w").keys() == fields | {"sink", "listen"}
+    assert parse("--watch", "w").keys() == fields | {"sink", "listen", "workers"}
 
 
 @pytest.mark.parametrize("command", [name for name in commands.commands if name not in ("trace", "top", "cluster")])
