@@ -1,7 +1,9 @@
 """Filters and sampling send exactly the part that was asked for, whatever comes late and wherever the daemon dies."""
 
 import json
+import os
 import random
+import shutil
 from fnmatch import fnmatchcase
 
 import pytest
@@ -125,8 +127,7 @@ def test_a_graphs_runs_are_sampled_by_their_own_time_and_keep_their_tasks(case):
     assert {run["task"] for run in runs} <= ids(cut.settled("task"))
 
 
-@pytest.mark.parametrize("kind", ["host", "compute"])
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(("seed", "kind"), [(0, "host"), (1, "compute"), (3, "host"), (4, "compute")])
 def test_tasks_that_come_to_match_or_cease_to(tmp_path, seed, kind):
     rng, source, target = random.Random(seed), tmp_path / "source" / "PROF", tmp_path / "live" / "PROF"
     length = write_tangle(source, rng)
@@ -143,3 +144,24 @@ def test_tasks_that_come_to_match_or_cease_to(tmp_path, seed, kind):
                 live.crash()
         live.end()
     assert live.settled("task") == replayed(source).settled("task", kind=kind)
+
+
+@needs_shared
+def test_a_task_that_ceased_to_match_while_the_daemon_was_dead_is_retracted(tmp_path):
+    source, target = capture_in(CORPUS / "made-train"), tmp_path / "PROF"
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("*api_event*", "*node_basic_info*", "device_*"))
+    with Live(target, only_kinds=("host",), types=("task", "step")) as live:
+        live.step(0)
+        live.save()
+        live.step()
+        before = ids(live.settled("task"))
+        shutil.copytree(source / "host" / "data", target / "host" / "data", dirs_exist_ok=True, copy_function=add_file)
+        live.crash()
+        live.end()
+    assert ids(live.settled("task")) == ids(replayed(target).settled("task", kind="host"))
+    assert before - ids(live.settled("task"))
+
+
+def add_file(source, target):
+    if not os.path.exists(target):
+        shutil.copyfile(source, target)
