@@ -4,7 +4,7 @@ import os
 import shutil
 import time
 
-from benchmarks.daemons import cpu_seconds, resident_bytes, scratch_folder, started, until_sent
+from benchmarks.daemons import cpu_seconds, resident_bytes, scratch_folder, series, started, until_sent
 from benchmarks.node import Node, rewrite
 from benchmarks.workload import Workload
 
@@ -25,7 +25,9 @@ def idle(broker, options):
         with started(scratch, "--metrics-expiry-seconds", "1", sink=broker.url(broker.create_topic())) as daemon:
             capture_events = 2 * options.finished + OPEN_CAPTURES
             until_sent(daemon, "capture", capture_events, pause=1)
-            time.sleep(seconds * 0.4)
+            before = None
+            while before != (before := series(daemon)['events_total{type="task"}']):
+                time.sleep(seconds / 4)
             began, cpu_before = time.monotonic(), cpu_seconds(daemon)
             time.sleep(seconds)
             # No open capture has ended meanwhile.
