@@ -30,6 +30,9 @@ class Memory:
     """The caches. They keep nothing that lacked a name, so they hold until a name is given a new text."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self.plans, self.transfers, self.forms = (Cache[Named[Any]](_CAPACITY, _weight) for _ in range(3))
         self.tensors = Cache(_MAX_TENSORS, tensors.weigh)
 

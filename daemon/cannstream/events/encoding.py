@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from binascii import hexlify
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from itertools import groupby, islice, repeat
+from itertools import chain, groupby, islice, repeat
 from typing import Any, NamedTuple, TypeVar, cast
 
 import msgpack
@@ -21,10 +21,10 @@ from cannstream.events.table import KEY, VERSION, Choice, Fields, Form, Ints, Pi
 
 T = TypeVar("T")
 Objects = NDArray[np.object_]
-# The same bytes for every row, or each row's own.
-Cells = bytes | list[bytes]
-# Or one of a few values for each row.
-Part = Cells | Choice[bytes]
+# Each row's own bytes, which become Python objects only as they are needed.
+Cells = NDArray[Any]
+# A part of every event: the same bytes, one of a few, or its own.
+Part = bytes | Choice[bytes] | Cells
 
 _ID_LETTERS = {"task": "t", "hccl_op": "h", "fusion_op": "f", "api": "a", "run": "r"}
 _KEY_DIGITS = 2 * KEY.itemsize
@@ -34,6 +34,7 @@ _SMALL = 1 << 16
 _FEW = 32
 # In a table this long, parts that vary together are worth joining once for each combination.
 _MERGED_ROWS = 2048
+_CELLS_AT_ONCE = 1024
 _PARCEL_BYTES = 2 << 20
 # Long names must not fill the memory: with one table's templates, or with those that caches keep.
 _MAX_TEMPLATE_BYTES = 32 << 20
@@ -56,7 +57,7 @@ class Encoding(ABC):
         """What goes before and after the last `more` letters of a string that starts with `prefix`."""
 
     @abstractmethod
-    def _large_numbers(self, column: Ints) -> list[bytes]: ...
+    def _large_numbers(self, column: Ints) -> Cells: ...
 
     def runs(self, fields: Fields, columns: tuple[str, ...]) -> list[bytes]:
         """The bytes before each column's slot, empty where there is none, and then those after the last."""
@@ -79,11 +80,10 @@ class Encoding(ABC):
     def _mark(self) -> bytes:
         return self.dump(_MARK)
 
-    def numbers(self, column: Ints) -> list[bytes]:
+    def numbers(self, column: Ints) -> Cells:
         if column.max() >= _SMALL or column.min() < 0:
             return self._large_numbers(column)
-        cells: list[bytes] = self._small_numbers[column].tolist()
-        return cells
+        return self._small_numbers[column]
 
     @cached_property
     def _small_numbers(self) -> Objects:
@@ -109,13 +109,12 @@ class Json(Encoding):
     def text_around(self, prefix: str, more: int) -> tuple[bytes, bytes]:
         return self.dump(prefix)[:-1], b'"'
 
-    def _large_numbers(self, column: Ints) -> list[bytes]:
+    def _large_numbers(self, column: Ints) -> Cells:
         text = orjson.dumps(np.ascontiguousarray(column), option=orjson.OPT_SERIALIZE_NUMPY)
         digits = len(str(column.max()))
         if column.min() < 10 ** (digits - 1):
-            return text[1:-1].split(b",")
-        cells: list[bytes] = np.ndarray(len(column), f"V{digits}", text, 1, (digits + 1,)).tolist()
-        return cells
+            return np.fromiter(text[1:-1].split(b","), object, len(column))
+        return np.ndarray(len(column), f"V{digits}", text, 1, (digits + 1,))
 
     def _each_small(self) -> Iterator[bytes]:
         return iter(self._large_numbers(np.arange(_SMALL)))
@@ -143,11 +142,10 @@ class MessagePack(Encoding):
     def text_around(self, prefix: str, more: int) -> tuple[bytes, bytes]:
         return self.dump(prefix + "0" * more)[:-more], b""
 
-    def _large_numbers(self, column: Ints) -> list[bytes]:
+    def _large_numbers(self, column: Ints) -> Cells:
         cells = np.empty(len(column), [("marker", "u1"), ("value", ">i8")])
         cells["marker"], cells["value"] = self._INT64, column
-        packed: list[bytes] = cells.view("V9").tolist()
-        return packed
+        return cells.view("V9")
 
 
 ENCODINGS = {encoding.name: encoding for encoding in (Json(), MessagePack())}
@@ -199,7 +197,7 @@ class Encoder:
         cells: list[Part] = [
             _spread([encoding.open_map(common_count + len(form.fields)) for form in forms.values], forms.index),
             before_id,
-            np.frombuffer(hexlify(table.keys.tobytes()), f"V{_KEY_DIGITS}").tolist(),
+            np.frombuffer(hexlify(table.keys.tobytes()), f"V{_KEY_DIGITS}"),
             after_id,
         ]
         size = max(template.size for template in templates)
@@ -234,9 +232,8 @@ class Encoder:
         if filled_in is column:
             return self._encoding.numbers(column)
         cells, own = np.fromiter(repeat(b""), object, len(column)), self._encoding.numbers(filled_in)
-        cells[has_slot] = np.fromiter(own, object, len(own))
-        filled: list[bytes] = cells.tolist()
-        return filled
+        cells[has_slot] = np.fromiter(own.tolist(), object, len(own))
+        return cells
 
     def _task_ids(self, keys: NDArray[Any], has_slot: NDArray[np.bool_]) -> Cells:
         opening, closing = self._encoding.text_around(f"{self._capture_id}-{_ID_LETTERS['task']}", _KEY_DIGITS)
@@ -246,8 +243,7 @@ class Encoder:
         # As text, a cell drops the zeros at its end: all of it where there is no slot.
         texts = ids.view(f"S{ids.itemsize}")
         texts[~has_slot] = b""
-        cells: list[bytes] = texts.tolist()
-        return cells
+        return texts
 
     def _piece(self, piece: Piece) -> bytes:
         if piece.encoded is None or piece.encoding != self._encoding.name:
@@ -292,16 +288,14 @@ def _spread(values: list[bytes], index: Ints) -> Part:
     return values[0] if values.count(values[0]) == len(values) else Choice(values, index)
 
 
-def _per_row(part: list[bytes] | Choice[bytes]) -> list[bytes]:
-    if isinstance(part, list):
-        return part
-    cells: list[bytes] = np.fromiter(part.values, object, len(part.values))[part.index].tolist()
-    return cells
+def _per_row(part: Cells | Choice[bytes]) -> Iterator[bytes]:
+    cells = np.fromiter(part.values, object, len(part.values))[part.index] if isinstance(part, Choice) else part
+    return chain.from_iterable(cells[at : at + _CELLS_AT_ONCE].tolist() for at in range(0, len(cells), _CELLS_AT_ONCE))
 
 
 def _merged(parts: list[Part], rows: int) -> Iterator[Part]:
     """The same bytes in fewer parts, since joining an event costs by the part."""
-    for is_own, grouped in groupby(parts, lambda part: isinstance(part, list)):
+    for is_own, grouped in groupby(parts, lambda part: isinstance(part, np.ndarray)):
         run = list(grouped)
         if not is_own and rows >= _MERGED_ROWS and (combined := _combined(run, rows)):
             yield combined

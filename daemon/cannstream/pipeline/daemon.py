@@ -25,8 +25,8 @@ _CHORE_SECONDS = 0.02
 _TIDY_SECONDS = 0.5
 _SEARCH_SECONDS = 0.2
 # A large tree is searched less often, so that searching takes little of a core, but not so seldom that slices age out.
-_SEARCH_SHARE = 0.003
-_LONGEST_SEARCH_PAUSE = 3.0
+_SEARCH_SHARE = 0.002
+_LONGEST_SEARCH_PAUSE = 5.0
 
 
 class Daemon:
@@ -53,7 +53,7 @@ class Daemon:
         self._searching: Iterator[None] | None = None
         self._search_cost = self._next_search = self._next_tidy = 0.0
         self._saving: asyncio.Task[None] | None = None
-        self._was_open = False
+        self._read_at_release = 0
         sink.on_acknowledged = self.metrics.observe_publish
 
     async def run(self, stop: asyncio.Event) -> bool:
@@ -103,11 +103,12 @@ class Daemon:
             self.pulse.last_turn = time.monotonic()
             await asyncio.sleep(0)
         if tidying:
-            self._next_tidy = now + _TIDY_SECONDS
+            self._next_tidy = now + _TIDY_SECONDS - now % _TIDY_SECONDS
             self._watchlist.tidy(all_seen=not self.pulse.problems)
-            if self._was_open and not self._watchlist.open:
+            quiet = all(entry.session and entry.session.dozing for entry in self._watchlist.open.values())
+            if quiet and self.totals.bytes_read != self._read_at_release:
+                self._read_at_release = self.totals.bytes_read
                 allocation.release()
-            self._was_open = bool(self._watchlist.open)
             if self._saving is None or self._saving.done():
                 if self._saving:
                     self._saving.result()

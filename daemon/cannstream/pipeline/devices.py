@@ -45,6 +45,11 @@ class Devices:
     def progress(self) -> object:
         return [(device.sent, device.clock) for device in self._devices.values()]
 
+    def rest(self) -> None:
+        self._recall = Recall(with_batches=self._info.counts_flips)
+        for device in self._devices.values():
+            device.files.rest()
+
     def close(self) -> None:
         for device in self._devices.values():
             device.data.close()

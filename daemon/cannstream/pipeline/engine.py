@@ -81,6 +81,12 @@ class Engine:
     def backlog_bytes(self) -> int:
         return int(self.files.prefix().ahead_of(self.published)[2].sum()) + self._devices.backlog_bytes()
 
+    def rest(self) -> None:
+        """Let go of all that only makes a busy capture faster."""
+        self.files.rest()
+        self._running.moment.view.memory.clear()
+        self._devices.rest()
+
     def close(self) -> None:
         self._devices.close()
 

@@ -31,6 +31,8 @@ _TURN_SECONDS = 0.02
 _BUSY_POLL_SECONDS = 0.14
 _IDLE_POLL_SECONDS = 1.0
 _DOZE_SECONDS = 0.9
+_DEEP_AFTER_SECONDS = 10.0
+_DEEP_POLL_SECONDS = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +65,8 @@ class Session:
         self.rest: Rest | None = None
         # Whether it has sent all that it has read.
         self.idle = False
+        # Whether it has been idle for long enough to let go of its caches.
+        self.dozing = False
         # Set by the daemon: to have it stop when it is idle, and to have it send all it has without waiting.
         self.make_room = self.draining = False
         self._clock = saved.reading.clock
@@ -107,7 +111,7 @@ class Session:
             pass
 
     def update_backlog(self) -> None:
-        if not (self.idle and self.quiet_seconds > 2 * PATIENCE_SECONDS and self._metrics.backlog == Backlog()):
+        if not (self.dozing and self._metrics.backlog == Backlog()):
             self._metrics.backlog = Backlog(self._pace.lag(time.monotonic()), self.engine.backlog_bytes())
 
     def _live(self) -> Iterator[float | None]:
@@ -159,7 +163,7 @@ class Session:
             if now >= judged_at + ORPHAN_SECONDS:
                 yield from engine.count_orphans(judged_next)
                 judged_at, judged_next = now, engine.published
-            if now >= ticked_at + 1:
+            if now >= ticked_at + 0.9:
                 ticked_at = now
                 engine.tick(self.quiet_seconds)
             self.idle = engine.published >= newest and not had_news
@@ -177,10 +181,14 @@ class Session:
 
     def _doze(self) -> Iterator[float | None]:
         """With all sent, only look for more, until there is some or the next tick is due."""
-        self.engine.files.rest()
+        if not self.dozing:
+            self.dozing = True
+            self.engine.rest()
         until, arrival = time.monotonic() + _DOZE_SECONDS, self._last_arrival
         while arrival == self._last_arrival and time.monotonic() < until and not (self.draining or self.make_room):
-            yield self._pause()
+            is_deep = self.quiet_seconds >= _DEEP_AFTER_SECONDS
+            # In step, so that idle captures share one waking and their heartbeats one request.
+            yield _DEEP_POLL_SECONDS - time.monotonic() % _DEEP_POLL_SECONDS if is_deep else self._pause()
             yield from self._read()
 
     def _read(self) -> Iterator[None]:
@@ -195,7 +203,7 @@ class Session:
             starting = () if self.engine.started else self.engine.start()
             self._reading = chain(starting, self.engine.read(now, finished=self._finished))
         for _ in self._reading:
-            self._last_arrival = now
+            self._last_arrival, self.dozing = now, False
             return True
         self._reading = None
         files, self._read_at = self.engine.files, self._reading_since

@@ -43,6 +43,8 @@ _FORGET_AT_ONCE = 500
 # The longest between two looks.
 _LOOK_SECONDS = {"waiting": 2.0, "unreadable": 30.0, "finished": 300.0}
 _SILENT_LOOK_SECONDS = 5.0
+# However many have finished, about this long passes between looks at any of them, once they are a few seconds old.
+_PAUSE_FOR_EACH_FINISHED = 0.15
 # Long enough for a waiting capture to take the place first.
 _GIVE_WAY_SECONDS = 2.5
 
@@ -207,7 +209,9 @@ class Watchlist:
         elif entry.session is None:
             is_silent = entry.rest is not None and not entry.rest.clean
             longest = _SILENT_LOOK_SECONDS if is_silent else _LOOK_SECONDS[entry.state]
-            self._look_in(entry, min(max((time.monotonic() - entry.since) / 8, 0.02), longest))
+            age = time.monotonic() - entry.since
+            crowded = min(self._states["finished"] * _PAUSE_FOR_EACH_FINISHED, age * 30) * (entry.state == "finished")
+            self._look_in(entry, min(max(age / 8, 0.02, crowded), longest))
 
     def _open(self, entry: Entry, host: Folder) -> None:
         if entry.rest and time.monotonic() < entry.wake_at and signature(host)[0] == entry.rest.signature:
