@@ -61,8 +61,9 @@ class Finder:
             parts, path, seen = pending.pop()
             if self._refresh(parts, path, seen):
                 seen.restless = list(seen.children)
-            seen.restless, names = [n for n in seen.restless if not _at_rest(seen.children[n])], seen.restless
-            pending += [((*parts, name), f"{path}/{name}", seen.children[name]) for name in names]
+            if seen.restless:
+                seen.restless, names = [n for n in seen.restless if not _at_rest(seen.children[n])], seen.restless
+                pending += [((*parts, name), f"{path}/{name}", seen.children[name]) for name in names]
             yield
 
     def _refresh(self, parts: tuple[str, ...], path: str, seen: _Seen) -> bool:

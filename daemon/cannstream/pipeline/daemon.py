@@ -103,13 +103,13 @@ class Daemon:
             self.pulse.last_turn = time.monotonic()
             await asyncio.sleep(0)
         if tidying:
+            quiet = all(entry.session and entry.session.dozing for entry in self._watchlist.open.values())
             self._next_tidy = now + _TIDY_SECONDS - now % _TIDY_SECONDS
             self._watchlist.tidy(all_seen=not self.pulse.problems)
-            quiet = all(entry.session and entry.session.dozing for entry in self._watchlist.open.values())
             if quiet and self.totals.bytes_read != self._read_at_release:
                 self._read_at_release = self.totals.bytes_read
                 allocation.release()
-            if self._saving is None or self._saving.done():
+            if self._saver.has_work and (self._saving is None or self._saving.done()):
                 if self._saving:
                     self._saving.result()
                 self._saving = asyncio.create_task(self._saver.save_acknowledged())

@@ -26,6 +26,10 @@ class Saver:
         self._pending: dict[str, list[_Pending]] = {}
         self._saving = asyncio.Lock()
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self._pending)
+
     def offer(self, key: str, saved: Checkpoint | None) -> None:
         # The oldest is kept, or a sink that is always a little behind would never let one be saved.
         oldest = self._pending.get(key, [])[:1]

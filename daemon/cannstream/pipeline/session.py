@@ -30,7 +30,7 @@ _TURN_SECONDS = 0.02
 # A look costs milliseconds however little it finds, so looks are as far apart as a quarter second of latency allows.
 _BUSY_POLL_SECONDS = 0.14
 _IDLE_POLL_SECONDS = 1.0
-_DOZE_SECONDS = 0.9
+_DOZE_SECONDS = 10.0
 _DEEP_AFTER_SECONDS = 10.0
 _DEEP_POLL_SECONDS = 2.0
 
@@ -180,16 +180,23 @@ class Session:
         return max(self._read_at + period - time.monotonic(), 0.001)
 
     def _doze(self) -> Iterator[float | None]:
-        """With all sent, only look for more, until there is some or the next tick is due."""
+        """With all sent, only look for more and give signs of life, until anything changes."""
         if not self.dozing:
             self.dozing = True
             self.engine.rest()
-        until, arrival = time.monotonic() + _DOZE_SECONDS, self._last_arrival
-        while arrival == self._last_arrival and time.monotonic() < until and not (self.draining or self.make_room):
+        until, host_written = time.monotonic() + _DOZE_SECONDS, self._host.status().st_mtime_ns
+        # A marker that has only just come may not have been seen yet.
+        if abs(time.time_ns() - host_written) < _DOZE_SECONDS * 1e9:
+            until = 0
+        while True:
             is_deep = self.quiet_seconds >= _DEEP_AFTER_SECONDS
             # In step, so that idle captures share one waking and their heartbeats one request.
             yield _DEEP_POLL_SECONDS - time.monotonic() % _DEEP_POLL_SECONDS if is_deep else self._pause()
             yield from self._read()
+            is_asked = self.draining or self.make_room or self._is_over() or time.monotonic() > until
+            if is_asked or not (is_deep and self.dozing) or self._host.status().st_mtime_ns != host_written:
+                return
+            self.engine.tick(self.quiet_seconds)
 
     def _read(self) -> Iterator[None]:
         while self._read_a_little():
