@@ -40,7 +40,8 @@ class Clock:
         return elapsed + self.anchor_ns
 
     def at(self, stamp: int) -> int:
-        return int(self.wall_ns(np.array([stamp]))[0])
+        ticks = stamp - self.anchor_stamp
+        return self.anchor_ns + (ticks if self.tick_ns == 1 else round(min(max(ticks * self.tick_ns, -(2**61)), 2**61)))
 
     def stamps_at(self, wall_ns: Ints) -> Ints:
         ticks: Ints = np.clip((wall_ns - self.anchor_ns) / self.tick_ns, -(2.0**61), 2.0**61).astype(np.int64)

@@ -101,7 +101,9 @@ class Daemon:
             else:
                 continue
             self.pulse.last_turn = time.monotonic()
-            await asyncio.sleep(0)
+            # Turns of dozing captures are brief, and without a pause between them their heartbeats leave together.
+            if not session.dozing:
+                await asyncio.sleep(0)
         if tidying:
             quiet = all(entry.session and entry.session.dozing for entry in self._watchlist.open.values())
             self._next_tidy = now + _TIDY_SECONDS - now % _TIDY_SECONDS
