@@ -11,7 +11,7 @@ class Pace:
     def __init__(self, settle_seconds: float, tick_ns: float) -> None:
         self._settle, self._tick_ns = settle_seconds, tick_ns
         self._patience = max(PATIENCE_SECONDS, settle_seconds)
-        # When each new newest stamp was first seen, for those not yet published.
+        # When each new newest stamp was written, as far as can be told, for those not yet published.
         self._history: deque[tuple[float, int]] = deque()
         self._newest = 0
         self._looked_at: float | None = None

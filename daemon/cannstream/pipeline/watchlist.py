@@ -204,6 +204,9 @@ class Watchlist:
                 self._complain(entry, error)
                 self._set_state(entry, "unreadable")
             entry.rest = None
+            if entry.token and not entry.mine:
+                # It may be turning into another capture, which could fall to this worker.
+                entry.since = time.monotonic()
         if entry.token and not entry.mine:
             self._look_in(entry, min(max(time.monotonic() - entry.since, 1), _LOOK_SECONDS["finished"]))
         elif entry.session is None:
