@@ -45,7 +45,7 @@ DEVICE_EXPOSED = _metric(
 )
 STEP_SECONDS = _metric("step_seconds", "capture", "Time from the beginning of a step to that of the next.", "histogram")
 FINDINGS = _metric("findings", "capture rule", "Findings that are open.")
-LAG = _metric("lag_seconds", "capture", "Time since the oldest unpublished record was written, or found if it is older.")
+LAG = _metric("lag_seconds", "capture", "Time since the oldest unpublished record came to disk.")
 BACKLOG = _metric("backlog_bytes", "capture", "Bytes on disk whose events are not yet published.")
 
 CAPTURES = _metric("captures", "state", "Captures now in each state.")

@@ -32,7 +32,7 @@ class Totals:
 class Backlog:
     """How far one capture's events are behind its files."""
 
-    # Since the oldest record that is not yet published was written, or found if it is older.
+    # Since the oldest record that is not yet published was written.
     lag_seconds: float = 0.0
     bytes: int = 0
 
