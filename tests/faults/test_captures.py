@@ -80,11 +80,22 @@ def test_slices_aged_between_two_looks_are_reported(capture, live, crash):
     assert [loss["detail"] for loss in live.losses()] == ["Slice 1 was deleted before being read."]
 
 
+def test_a_slice_that_ages_while_its_records_are_in_memory_is_no_loss(capture, live):
+    write_slices(capture, 0, 1, 2)
+    live.step(T + 200)
+    age(capture, 0, 1)
+    finish(live.engine.advance(T + 600))
+    live.end()
+    assert (task_ids(live), live.losses()) == (list(range(6)), [])
+
+
 @pytest.mark.parametrize("moment", ["before a look", "after a look", "while down"])
 def test_a_slice_aged_between_indexing_and_sending_is_reported_with_its_times(capture, live, moment):
     write_slices(capture, 0, 1, 2)
     live.step(T + 200)
     live.save()
+    # As in a backlog, where the records are no longer in memory.
+    live.engine.rest()
     age(capture, 0, 1)
     if moment == "after a look":
         finish(live.engine.advance(T + 600))
@@ -265,6 +276,7 @@ def test_only_plain_files_are_read(tmp_path, capture, live, name, kind, running)
     append(capture.path / NAMES, b"7:Add\n")
     if running:
         live.step(T + 1)
+        live.engine.rest()
     path = capture.path / name
     path.rename(tmp_path / "outside")
     {"link": lambda: path.symlink_to(tmp_path / "outside"), "fifo": lambda: os.mkfifo(path), "folder": path.mkdir}[
