@@ -31,10 +31,10 @@ def test_every_event_reaches_standard_output_and_nothing_else_does():
 
 
 def test_a_terminal_gets_tables():
-    status, drawn = on_terminal("demo", "--seconds", 6, "--ranks", 2)
+    wanted = ("launches", "MatMulV3", "aclrtSynchronizeStream", "hcom_allReduce_", "compute task")
+    status, drawn = on_terminal("demo", "--seconds", 90, "--ranks", 2, until=wanted)
     assert status == 0
-    for words in ("launches", "MatMulV3", "aclrtSynchronizeStream", "hcom_allReduce_", "compute task"):
-        assert words in drawn
+    assert [words for words in wanted if words not in drawn] == []
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

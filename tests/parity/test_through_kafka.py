@@ -62,6 +62,8 @@ def test_from_run(kafka, copies, replay_output, tmp_path, encoding):
         with playing(copies, daemon.watched, "--torn", "--skew-ms", "80"):
             pass
         daemon.eventually(lambda: assert_same(settled(consume(kafka, topic, encoding)), want))
-        assert_every_client_agrees(kafka, topic, encoding, want)
+        assert_all_match(consume(kafka, topic, encoding))
         assert daemon.running
         daemon.stop()
+    # The console consumer reads a number of messages, so heartbeats must have stopped.
+    assert_every_client_agrees(kafka, topic, encoding, want)

@@ -40,8 +40,8 @@ def metrics_url(process):
     raise AssertionError("it stopped before it served metrics")
 
 
-def on_terminal(*arguments):
-    """The exit status, and all that the command drew on a terminal."""
+def on_terminal(*arguments, until=()):
+    """The exit status, and all that the command drew on a terminal. It is stopped once it has drawn all of `until`."""
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (40, 120))
     with started(*arguments, stdout=theirs, stderr=theirs, env={"TERM": "xterm"}) as process:
@@ -50,6 +50,9 @@ def on_terminal(*arguments):
         with suppress(OSError):
             while chunk := os.read(ours, 65536):
                 drawn += chunk
+                if until and all(words.encode() in drawn for words in until):
+                    process.terminate()
+                    until = ()
         os.close(ours)
         return process.wait(), drawn.decode()
 
