@@ -123,7 +123,7 @@ async def paced(broker, topic, daemon, node, seconds):
         ended, cpu = time.monotonic(), cpu_seconds(daemon) - cpu_before
         await writer.write(COOL_DOWN * seconds)
         node.close()
-        await asyncio.to_thread(until_sent, daemon, "capture", 2 * RANKS)
+        await asyncio.to_thread(until_sent, daemon, "capture", 2 * len(node.ranks))
         return began, ended, cpu
 
     async with AIOKafkaConsumer(bootstrap_servers=broker.server) as consumer:
@@ -146,12 +146,12 @@ async def paced(broker, topic, daemon, node, seconds):
     return (len(delays) / (ended - began), delivered / cpu, p50, p99, 100 * revised[measured].mean()), tasks
 
 
-def live(broker, options):
+def live(broker, options, ranks, tasks_a_second, *arguments):
     """One paced run, and then a new daemon that finds the same captures finished."""
     with scratch_folder(options) as scratch:
         topic = broker.create_topic(partitions=RANKS)
-        node = Node(scratch / "paced/watched/jobs", options, begins_in_seconds=DAEMON_START_SECONDS)
-        with started(scratch / "paced", sink=broker.url(topic)) as daemon:
+        node = Node(scratch / "paced/watched/jobs", options, ranks, tasks_a_second, DAEMON_START_SECONDS)
+        with started(scratch / "paced", *arguments, sink=broker.url(topic)) as daemon:
             figures, tasks = asyncio.run(paced(broker, topic, daemon, node, options.seconds))
         topic = broker.create_topic(partitions=RANKS)
         _, cpu = catch_up(scratch / "backlog", node.folder, tasks, sink=broker.url(topic))

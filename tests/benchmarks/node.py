@@ -11,6 +11,7 @@ from benchmarks.workload import Workload
 
 RANKS = 8
 TASKS_A_SECOND = 50_000
+BURST_TASKS_A_SECOND = 70_000
 
 
 def rewrite(path, **changes):
@@ -22,14 +23,14 @@ def rewrite(path, **changes):
 
 
 class Node:
-    """Each capture's clock ticks at the frequency at which all together launch TASKS_A_SECOND in real time."""
+    """Each capture's clock ticks at the frequency at which it launches its share of `tasks_a_second` in real time."""
 
-    def __init__(self, folder, options, ranks=RANKS, begins_in_seconds=0):
+    def __init__(self, folder, options, ranks=RANKS, tasks_a_second=TASKS_A_SECOND, begins_in_seconds=0):
         source = Workload("train", min(options.steps, 21)).capture(options.cache)
         self.folder = folder
         self.ranks = [Repeater(source, folder / f"job{rank}" / f"PROF_{rank}") for rank in range(ranks)]
         self.period, self.first_stamp = self.ranks[0].period, self.ranks[0].first_stamp
-        self.round_seconds = RANKS * replayed_tasks(source, folder.parent) / TASKS_A_SECOND
+        self.round_seconds = ranks * replayed_tasks(source, folder.parent) / tasks_a_second
         self.ticks_a_second = self.period / self.round_seconds
         # The Unix time of `first_stamp`.
         self.began_ns = time.time_ns() // 1000 * 1000 + begins_in_seconds * 10**9

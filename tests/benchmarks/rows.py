@@ -66,13 +66,23 @@ def device_logs(options, _):
 
 def into_kafka(options, kafka):
     from benchmarks.live import Live, live
-    from benchmarks.node import RANKS, TASKS_A_SECOND
+    from benchmarks.node import BURST_TASKS_A_SECOND, RANKS, TASKS_A_SECOND
 
-    got = Live(*map(statistics.median, zip(*(live(kafka(), options) for _ in range(options.runs)), strict=True)))
+    def medians(*load):
+        runs = (live(kafka(), options, *load) for _ in range(options.runs))
+        return Live(*map(statistics.median, zip(*runs, strict=True)))
+
+    def cost(load, tasks):
+        work = f"Live into Kafka, one event a message: {load}"
+        return Row(work, f"{tasks:,.0f} tasks a CPU second", "", "", "100,000", tasks >= 100_000)
+
+    got = medians(RANKS, TASKS_A_SECOND)
     if "live" in options.only:
-        paced, backlog = got.tasks_a_cpu_second, got.backlog_tasks_a_cpu_second
-        ours = f"{paced:,.0f} tasks a CPU second when paced; {backlog:,.0f} on a backlog"
-        yield Row("Live into Kafka, one event a message", ours, "", "", "100,000 when paced", paced >= 100_000)
+        node = f"{RANKS} captures, {TASKS_A_SECOND:,} tasks/s"
+        yield cost(f"1 capture, {BURST_TASKS_A_SECOND:,} tasks/s", medians(1, BURST_TASKS_A_SECOND).tasks_a_cpu_second)
+        yield cost(f"{RANKS} captures with a backlog", got.backlog_tasks_a_cpu_second)
+        yield cost(node, got.tasks_a_cpu_second)
+        yield cost(f"{node}, `--poll-ms 1000`", medians(RANKS, TASKS_A_SECOND, "--poll-ms", "1000").tasks_a_cpu_second)
     if "latency" in options.only:
         work = f"Disk to Kafka's acknowledgement, {RANKS} captures, {got.tasks_a_second:,.0f} tasks/s"
         ours = f"p50 {got.p50_ms:.0f} ms, p99 {got.p99_ms:.0f} ms, {got.revised_percent:.2f}% revised"

@@ -13,7 +13,8 @@ Digests = NDArray[np.uint64]
 T = TypeVar("T")
 
 _WEIGHTS = np.random.default_rng().integers(0, 2**64, 64, np.uint64) | np.uint64(1)
-_STIR = np.uint64(0x9E3779B97F4A7C15)
+# NumPy would turn a scalar into an array at each use.
+_STIR, _SALT, _HALF, _UNDER_HALF = (np.array(n, np.uint64) for n in (0x9E3779B97F4A7C15, _WEIGHTS[1], 32, 29))
 
 
 def of_words(words: NDArray[np.uint32]) -> Digests:
@@ -27,13 +28,15 @@ def of_bytes(rows: Rows, start: int, end: int) -> Digests:
 
 
 def combine(*columns: NDArray[Any]) -> Digests:
-    digests: Digests = np.full(len(columns[0]), _WEIGHTS[0])
+    if not len(columns[0]):
+        return np.empty(0, np.uint64)
+    digests: Digests = _WEIGHTS[:1].repeat(len(columns[0]))
     for column in columns:
         digests ^= column.astype(np.uint64, copy=False)
         digests *= _STIR
-        digests ^= digests >> np.uint64(32)
-        digests *= _WEIGHTS[1]
-    digests ^= digests >> np.uint64(29)
+        digests ^= digests >> _HALF
+        digests *= _SALT
+    digests ^= digests >> _UNDER_HALF
     return digests
 
 

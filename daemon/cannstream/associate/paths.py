@@ -27,7 +27,9 @@ def on_path(spans: Records) -> Flags:
 
 def padded(column: NDArray[Any], blank: int = 0) -> NDArray[Any]:
     """The column with one more entry, for NONE to pick."""
-    return np.concatenate([column, np.full(1, blank, column.dtype)])
+    longer = np.empty(len(column) + 1, column.dtype)
+    longer[:-1], longer[-1] = column, blank
+    return longer
 
 
 class Axis:
@@ -80,7 +82,7 @@ class Level:
 
     def outermost(self, keys: Ints) -> Ints:
         first = np.searchsorted(self._furthest[:-1], keys)
-        return self._members[np.where(first < np.searchsorted(self._begins, keys), first, NONE)]
+        return self._members[np.where(padded(self._begins)[first] < keys, first, NONE)]
 
     def extent(self, keys: Ints) -> tuple[Ints, Ints]:
         """The first begin and the last end of the spans that hold each key, or twice the key."""
@@ -117,13 +119,16 @@ class Paths:
         begins, ends = self.axis.keys(spans["thread"], spans.first), self.axis.keys(spans["thread"], spans.last)
         order = _order(spans, begins)
         self.spans, self._begins, self._ends = spans.take(order), begins[order], ends[order]
+        self._columns: dict[str, NDArray[Any]] = {}
         self.acl, self.model, self.node, self.hccl = map(self._level, PATH_LEVELS)
 
     def keys(self, records: Records) -> Ints:
         return self.axis.keys(records["thread"], records["stamp"])
 
     def column(self, field: str) -> NDArray[Any]:
-        return padded(self.spans[field])
+        if field not in self._columns:
+            self._columns[field] = padded(self.spans[field])
+        return self._columns[field]
 
     def with_redundant(self, level: int) -> Level:
         return Level(np.flatnonzero(self.spans["level"] == level), self._begins, self._ends)

@@ -154,10 +154,11 @@ class Scene:
             "hccl_info": [self.transfers],
             "fusion_op_info": [self.fusions],
         }
-        return {
-            tag: sum(int(self.window.owns(part.records["stamp"][part.holders == NONE]).sum()) for part in parts)
-            for tag, parts in details.items()
-        }
+        return {tag: sum(map(self._orphans_among, parts)) for tag, parts in details.items()}
+
+    def _orphans_among(self, details: Attached) -> int:
+        stamps = details.records["stamp"][details.holders == NONE]
+        return int(self.window.owns(stamps).sum()) if len(stamps) else 0
 
     def _contexts(self, level: int) -> Records:
         records = Records.none("context_id_info") if self.traits.v6 else self.window.records("context_id_info")

@@ -1,16 +1,15 @@
 """Finds captures by their structure: a folder whose `host` folder holds control files or slices."""
 
 import os
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cannstream.capture.folder import Folder
+from cannstream.capture.folder import Folder, is_settled
 
 MAX_DEPTH = 64
-_RECENT_NS = 50_000_000
+_STATS_AT_ONCE = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,9 +60,14 @@ class Finder:
             parts, path, seen = pending.pop()
             if self._refresh(parts, path, seen):
                 seen.restless = list(seen.children)
-            if seen.restless:
-                seen.restless, names = [n for n in seen.restless if not _at_rest(seen.children[n])], seen.restless
-                pending += [((*parts, name), f"{path}/{name}", seen.children[name]) for name in names]
+            names, seen.restless = seen.restless, [n for n in seen.restless if not _at_rest(seen.children[n])]
+            for number, name in enumerate(names, 1):
+                child = seen.children[name]
+                # Thousands of folders that each hold a finished capture must cost no more than their `stat`.
+                if child.restless or not _is_unchanged(f"{path}/{name}", child):
+                    pending.append(((*parts, name), f"{path}/{name}", child))
+                if not number % _STATS_AT_ONCE:
+                    yield
             yield
 
     def _refresh(self, parts: tuple[str, ...], path: str, seen: _Seen) -> bool:
@@ -84,7 +88,7 @@ class Finder:
         except OSError as error:
             vanished = bool(parts) and isinstance(error, FileNotFoundError | NotADirectoryError)
             names, problem = [], None if vanished else error.strerror
-        settled = version and not problem and abs(time.time_ns() - version[1]) > _RECENT_NS
+        settled = version and not problem and is_settled(version[1])
         seen.version = version if settled and (is_capture or "host" not in names) else None
         seen.is_capture = is_capture
         children = {} if is_capture else {name: seen.children.get(name) or _Seen() for name in names}
@@ -116,6 +120,14 @@ def outermost(roots: Iterable[Path]) -> list[Path]:
     """The roots, resolved, less those that lie in another."""
     resolved = list(dict.fromkeys(root.resolve() for root in roots))
     return [root for root in resolved if not set(root.parents) & set(resolved)]
+
+
+def _is_unchanged(path: str, seen: _Seen) -> bool:
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return False
+    return seen.version == (status.st_ino, status.st_ctime_ns)
 
 
 def _at_rest(seen: _Seen) -> bool:

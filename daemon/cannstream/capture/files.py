@@ -8,7 +8,7 @@ import numpy as np
 
 from cannstream.capture.dictionaries import Bookmark, Dictionaries
 from cannstream.capture.edges import OpenEdges
-from cannstream.capture.folder import Folder
+from cannstream.capture.folder import Folder, is_settled
 from cannstream.capture.follow import Cursor, Follower
 from cannstream.capture.index import Block
 from cannstream.capture.losses import Loss
@@ -16,8 +16,6 @@ from cannstream.capture.records import Ints, Records
 from cannstream.capture.slices import Listing, list_slices
 from cannstream.capture.stream import BLOCK_BYTES, Stream
 
-# A folder's time stamp is coarse, so one that changed this recently may have changed again unseen.
-_RECENT_NS = 50_000_000
 # A long capture has many files. Listing them may take this share of the time at most.
 _LISTING_SHARE = 0.02
 
@@ -147,7 +145,7 @@ class CaptureFiles:
 
     def _list(self) -> None:
         modified_ns = self._data.status().st_mtime_ns
-        self._listed_version = modified_ns if abs(time.time_ns() - modified_ns) > _RECENT_NS else None
+        self._listed_version = modified_ns if is_settled(modified_ns) else None
         self.listing = list_slices(self._data)
         for name in self.listing.not_plain[:1]:
             self.losses.append(

@@ -6,12 +6,19 @@ Nothing here follows a link or opens anything but a folder or a plain file, and 
 import errno
 import os
 import stat
+import time
 from pathlib import Path
 from typing import NamedTuple, Self
 
 # O_PATH names a file without opening it, so a FIFO or device is turned down before it can do anything.
 _LOOK = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
 _ENTER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
+_RECENT_NS = 50_000_000
+
+
+def is_settled(changed_ns: int) -> bool:
+    """A folder's time stamp is coarse, so one that changed very recently may have changed again unseen."""
+    return abs(time.time_ns() - changed_ns) > _RECENT_NS
 
 
 class Version(NamedTuple):

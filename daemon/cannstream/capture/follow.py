@@ -151,13 +151,7 @@ class Follower:
                 return False
             self._report_damage(sum(end - start for start, end in gaps))
             self._remember(*((cursor.tail + start, cursor.tail + end) for start, end in zeros))
-            self._index(records, size)
-            checksum = zlib.crc32(data[:size][-_TAIL_BYTES:])
-            self.cursor = replace(self.cursor, end=cursor.tail + size, checksum=checksum, closed=False)
-            if len(data) == BLOCK_BYTES:
-                self._start_block(self.cursor.end)
-            elif size >= _TAIL_BYTES and len(records) > 1:
-                self._close_before_last(records, data, size)
+            self._take_block(records, data, size)
             if size > read_before:
                 self.written_ns = version.modified_ns
                 yield records.where(decoded.ends[: len(records)] > read_before), size - read_before
@@ -172,14 +166,20 @@ class Follower:
         gaps = decoded.gaps(self.cursor.tail) if count else [(0, size)]
         return [(start, end) for start, end in gaps if read_before - stride < end <= size and start < size]
 
-    def _close_before_last(self, records: Records, data: bytes, size: int) -> None:
-        """Start a new block with the last record, so that there are always bytes to check the file by."""
-        last_place = int(records.places[-1])
-        cut = last_place - self.cursor.tail
-        self._index(records.where(records.places < last_place), cut)
-        self._start_block(last_place)
-        self._index(records.where(records.places == last_place), size - cut)
-        self.cursor = replace(self.cursor, end=last_place + size - cut, checksum=zlib.crc32(data[cut:size]))
+    def _take_block(self, records: Records, data: bytes, size: int) -> None:
+        """Index the first `size` bytes of the block at the cursor."""
+        tail, cut, is_full = self.cursor.tail, 0, len(data) == BLOCK_BYTES
+        if not is_full and size >= _TAIL_BYTES and len(records) > 1:
+            # The new block starts with the last record, so that there are always bytes to check the file by.
+            cut = int(records.places[-1]) - tail
+            self._index(records.part(slice(-1)), cut)
+            self._start_block(tail + cut)
+            records = records.part(slice(-1, None))
+        self._index(records, size - cut)
+        checksum = 0 if is_full else zlib.crc32(data[cut:size][-_TAIL_BYTES:])
+        self.cursor = replace(self.cursor, end=tail + size, checksum=checksum, closed=False)
+        if is_full:
+            self._start_block(tail + size)
 
     def _index(self, records: Records, size: int) -> None:
         whole, self.open_edges, carried = self.stream.whole(records, self.cursor.open_edges)

@@ -159,13 +159,17 @@ class Records:
     def take(self, index: NDArray[np.integer[Any]]) -> "Records":
         return Records(self.rows.take(index), self.places[index], None if self.tails is None else self.tails[index])
 
+    def part(self, rows: slice) -> "Records":
+        """Not a copy."""
+        return Records(self.rows[rows], self.places[rows], None if self.tails is None else self.tails[rows])
+
     def where(self, wanted: Flags) -> "Records":
         (index,) = wanted.nonzero()
         if len(index) == len(wanted):
             return self
         # A copy of a few lets the rest be freed. Most of them, side by side, are not worth copying.
-        if self.tails is None and len(wanted) < 2 * len(index) and index[-1] - index[0] < len(index):
-            return Records(self.rows[index[0] : index[-1] + 1], self.places[index[0] : index[-1] + 1])
+        if len(wanted) < 2 * len(index) and index[-1] - index[0] < len(index):
+            return self.part(slice(index[0], index[-1] + 1))
         return self.take(index)
 
     @property

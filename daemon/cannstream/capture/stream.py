@@ -135,10 +135,10 @@ def cut_block(decoded: Decoded, size: int) -> tuple[Records, int]:
     """
     if size < BLOCK_BYTES:
         return decoded.records, decoded.consumed
-    inside = decoded.ends <= size - 64
-    if not inside.any():
-        return decoded.records.where(inside), size - MAX_RECORD_BYTES - 64
-    return decoded.records.where(inside), int(decoded.ends[inside][-1])
+    inside = int(decoded.ends.searchsorted(size - 64, "right"))
+    return decoded.records.part(slice(inside)), int(
+        decoded.ends[inside - 1]
+    ) if inside else size - MAX_RECORD_BYTES - 64
 
 
 def block_of(records: Records, start: int, size: int) -> Block:

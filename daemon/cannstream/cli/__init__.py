@@ -1,10 +1,14 @@
 """The command line. Each command is one module, which imports its machinery only when it runs."""
 
 import logging
+import os
 import sys
 from typing import NoReturn
 
 import click
+
+# NumPy's BLAS, which nothing here uses, would start a spinning thread for each of the node's cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from cannstream.cli import cluster, demo, replay, run, top, trace
 from cannstream.cli.terminal import say

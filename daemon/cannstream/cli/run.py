@@ -53,6 +53,12 @@ _YEAR_SECONDS = 365 * 86_400
     help="How long a task waits for the records that describe it.",
 )
 @setting(
+    "--poll-ms",
+    type=Number(int, 10, 1000),
+    default=_DEFAULTS.poll_ms,
+    help="How long passes between looks at a busy capture.",
+)
+@setting(
     "--silence-seconds",
     type=Number(float, 0.1, _YEAR_SECONDS),
     default=_DEFAULTS.silence_seconds,

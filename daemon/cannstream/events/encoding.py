@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from binascii import hexlify
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from itertools import chain, groupby, islice, repeat
+from itertools import accumulate, chain, groupby, islice, repeat
 from typing import Any, NamedTuple, TypeVar, cast
 
 import msgpack
@@ -20,7 +20,6 @@ from numpy.typing import NDArray
 from cannstream.events.table import KEY, VERSION, Choice, Fields, Form, Ints, Piece, Slot, Table
 
 T = TypeVar("T")
-Objects = NDArray[np.object_]
 # Each row's own bytes, which become Python objects only as they are needed.
 Cells = NDArray[Any]
 # A part of every event: the same bytes, one of a few, or its own.
@@ -33,7 +32,8 @@ _MARK = secrets.token_hex(15)
 _SMALL = 1 << 16
 _FEW = 32
 # In a table this long, parts that vary together are worth joining once for each combination.
-_MERGED_ROWS = 2048
+_MERGED_ROWS = 512
+_MAX_FUSED_BYTES = 256
 _CELLS_AT_ONCE = 1024
 _PARCEL_BYTES = 2 << 20
 # Long names must not fill the memory: with one table's templates, or with those that caches keep.
@@ -86,11 +86,11 @@ class Encoding(ABC):
         return self._small_numbers[column]
 
     @cached_property
-    def _small_numbers(self) -> Objects:
-        return np.fromiter(self._each_small(), object, _SMALL)
+    def _small_numbers(self) -> Cells:
+        return self._all_small()
 
-    def _each_small(self) -> Iterator[bytes]:
-        return map(self.dump, range(_SMALL))
+    @abstractmethod
+    def _all_small(self) -> Cells: ...
 
 
 class Json(Encoding):
@@ -116,8 +116,8 @@ class Json(Encoding):
             return np.fromiter(text[1:-1].split(b","), object, len(column))
         return np.ndarray(len(column), f"V{digits}", text, 1, (digits + 1,))
 
-    def _each_small(self) -> Iterator[bytes]:
-        return iter(self._large_numbers(np.arange(_SMALL)))
+    def _all_small(self) -> Cells:
+        return np.arange(_SMALL).astype("S5")
 
 
 class MessagePack(Encoding):
@@ -146,6 +146,9 @@ class MessagePack(Encoding):
         cells = np.empty(len(column), [("marker", "u1"), ("value", ">i8")])
         cells["marker"], cells["value"] = self._INT64, column
         return cells.view("V9")
+
+    def _all_small(self) -> Cells:
+        return np.fromiter(map(self.dump, range(_SMALL)), object, _SMALL)
 
 
 ENCODINGS = {encoding.name: encoding for encoding in (Json(), MessagePack())}
@@ -180,7 +183,8 @@ class Encoder:
             yield from self.table(table[: len(table) // 2], rev)
             yield from self.table(table[len(table) // 2 :], rev)
             return
-        columns = [repeat(part) if isinstance(part, bytes) else _per_row(part) for part in _merged(cells, len(table))]
+        parts = _fused(list(_merged(cells, len(table))), len(table))
+        columns = [repeat(part) if isinstance(part, bytes) else _per_row(part) for part in parts]
         events = map(b"".join, zip(*columns, strict=False))
         while parcel := list(islice(events, max(1, _PARCEL_BYTES // size))):
             yield parcel
@@ -209,7 +213,7 @@ class Encoder:
             own: Part
             if isinstance(column, Choice):
                 pieces = column.compact()
-                encoded = _within_limit(map(self._piece, pieces.values), len)
+                encoded = self._pieces(pieces.values)
                 size += max(map(len, encoded))
                 own = _spread([*encoded, b""], np.where(has_slot, pieces.index, len(encoded)))
             elif column.dtype == KEY:
@@ -244,6 +248,11 @@ class Encoder:
         texts = ids.view(f"S{ids.itemsize}")
         texts[~has_slot] = b""
         return texts
+
+    def _pieces(self, pieces: list[Piece]) -> list[bytes]:
+        name = self._encoding.name
+        known = [piece.encoded for piece in pieces if piece.encoding == name and piece.encoded]
+        return known if len(known) == len(pieces) else _within_limit(map(self._piece, pieces), len)
 
     def _piece(self, piece: Piece) -> bytes:
         if piece.encoded is None or piece.encoding != self._encoding.name:
@@ -290,6 +299,8 @@ def _spread(values: list[bytes], index: Ints) -> Part:
 
 def _per_row(part: Cells | Choice[bytes]) -> Iterator[bytes]:
     cells = np.fromiter(part.values, object, len(part.values))[part.index] if isinstance(part, Choice) else part
+    if len(cells) < 2 * _CELLS_AT_ONCE:
+        return iter(cells.tolist())
     return chain.from_iterable(cells[at : at + _CELLS_AT_ONCE].tolist() for at in range(0, len(cells), _CELLS_AT_ONCE))
 
 
@@ -303,6 +314,27 @@ def _merged(parts: list[Part], rows: int) -> Iterator[Part]:
         for is_shared, grouped_again in groupby(run, lambda part: isinstance(part, bytes)):
             same: list[Any] = list(grouped_again)
             yield from [b"".join(same)] if is_shared else same
+
+
+def _fused(parts: list[Part], rows: int) -> Iterator[Part]:
+    """Neighbours that have one width in every row become one cell."""
+    for is_even, grouped in groupby(parts, lambda part: 0 < _width(part) <= _MAX_FUSED_BYTES):
+        run: list[Any] = list(grouped)
+        if not is_even or len(run) == 1 or rows < _FEW:
+            yield from run
+            continue
+        widths = list(map(_width, run))
+        cells = np.empty(rows, f"V{sum(widths)}")
+        for part, width, end in zip(run, widths, accumulate(widths), strict=True):
+            np.ndarray(rows, f"V{width}", cells, end - width, cells.strides)[:] = part
+        yield cells
+
+
+def _width(part: Part) -> int:
+    """0 if it varies."""
+    if isinstance(part, np.ndarray):
+        return part.itemsize if part.dtype.kind == "V" else 0
+    return len(part) if isinstance(part, bytes) else 0
 
 
 def _combined(run: list[Part], rows: int) -> Choice[bytes] | None:

@@ -4,7 +4,7 @@ A job repeats the same operators, so most of an event is the same as in thousand
 built and encoded once. What differs from one event to the next is a `Slot` in the form, filled from a column.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, Generic, TypeVar, cast
@@ -19,6 +19,8 @@ DEFAULT_TYPES = tuple(name for name in EVENT_TYPES if name != "api")
 Ints = NDArray[np.int64]
 Fields = dict[str, Any]
 T = TypeVar("T")
+Shared = TypeVar("Shared", "Form", "Piece")
+Class = TypeVar("Class", bound=Hashable)
 
 # What an id is made of, after its capture and type. A record never changes, so neither does its key.
 KEY = np.dtype([("place", ">u8"), ("check", ">u4"), ("number", ">u2")])
@@ -47,6 +49,7 @@ class Piece:
     value: Any
     encoded: bytes | None = field(default=None, compare=False)
     encoding: str = field(default="", compare=False)
+    derived: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +73,17 @@ class Choice(Generic[T]):
         """Each value in use, with its number of rows or the sum of its rows' weights."""
         counts = np.bincount(self.index, minlength=len(self.values))
         sums = counts if weights is None else np.bincount(self.index, weights, len(self.values))
-        return ((self.values[at], float(sums[at])) for at in np.flatnonzero(counts).tolist())
+        return compress(zip(self.values, sums.tolist(), strict=True), counts.tolist())
+
+
+def classified(column: Choice[Shared], name: str, classify: Callable[[Shared], Class]) -> Choice[Class]:
+    """Each row's class. A job has thousands of values but few classes, and a value remembers its own under `name`."""
+    column = column.compact()
+    for value in [value for value in column.values if name not in value.derived]:
+        value.derived[name] = classify(value)
+    places: dict[Class, int] = {}
+    place_of_value = [places.setdefault(value.derived[name], len(places)) for value in column.values]
+    return Choice(list(places), np.array(place_of_value, np.int64)[column.index])
 
 
 # Numbers, shared values, or the keys of task events, which stand for their ids.

@@ -2,13 +2,12 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from msgspec import Struct, field, msgpack
 
-from cannstream.events.table import Choice, Form, Ints, Piece, Table
+from cannstream.events.table import Choice, Ints, Table, classified
 from cannstream.findings import rules
 from cannstream.findings.analyst import Analyst, Said, Status, Subject
 from cannstream.findings.docket import Docket
@@ -17,7 +16,6 @@ from cannstream.findings.rules import Count, Key
 
 MAX_KEYS = 512
 MAX_FINDINGS_OF_A_RULE = 10
-T = TypeVar("T")
 
 
 class _State(Struct):
@@ -27,19 +25,6 @@ class _State(Struct):
     period: int = 0
     last_ns: int = 0
     docket: Docket = field(default_factory=Docket)
-
-
-def _cached(sort: Callable[[Form], rules.Sorts]) -> Callable[[Form], rules.Sorts]:
-    def sorts(form: Form) -> rules.Sorts:
-        found: rules.Sorts | None = form.derived.get("habits")
-        if found is None:
-            found = form.derived["habits"] = sort(form)
-        return found
-
-    return sorts
-
-
-_task_sorts, _call_sorts = _cached(rules.sort_task), _cached(rules.sort_call)
 
 
 class Habits(Analyst):
@@ -84,29 +69,28 @@ class Habits(Analyst):
     def _count(self, table: Table) -> None:
         times, forms = _times(table), table.forms
         if table.type == "api":
-            if any(map(_call_sorts, forms.values)):
-                self._add(forms, _call_sorts, times, np.maximum(times - table.numbers("time_ns"), 0))
+            calls = classified(forms, "habits", rules.sort_call)
+            if any(calls.values):
+                self._add(calls, times, np.maximum(times - table.numbers("time_ns"), 0))
             return
         state = self._state
         state.first_ns, state.last_ns = state.first_ns or int(times[0]), max(state.last_ns, int(times[-1]))
         forms = forms.compact()
-        self._add(forms, _task_sorts, times)
+        self._add(classified(forms, "habits", rules.sort_task), times)
         has_hccl = np.array(["hccl" in form.fields for form in forms.values])
         if has_hccl.any():
             rows = np.flatnonzero(has_hccl[forms.index])
-            transfers: Choice[Piece] = table.pieces("hccl")[rows]
-            self._add(transfers, rules.sort_transfer, times[rows])
+            self._add(classified(table.pieces("hccl")[rows], "habits", rules.sort_transfer), times[rows])
 
-    def _add(self, column: Choice[T], sort: Callable[[T], rules.Sorts], times: Ints, ns: Ints | None = None) -> None:
+    def _add(self, column: Choice[rules.Sorts], times: Ints, ns: Ints | None = None) -> None:
         state, rows = self._state, np.bincount(column.index)
-        used = np.flatnonzero(rows)
         firsts = np.empty_like(rows)
         firsts[column.index[::-1]] = times[::-1]
         lengths = rows if ns is None else np.bincount(column.index, ns).astype(np.int64)
-        for at, number, first_ns, length in zip(
-            used.tolist(), rows[used].tolist(), firsts[used].tolist(), lengths[used].tolist(), strict=True
+        for sorts, number, first_ns, length in zip(
+            column.values, rows.tolist(), firsts.tolist(), lengths.tolist(), strict=True
         ):
-            for name, key in sort(column.values[at]):
+            for name, key in sorts:
                 counts = state.counts.setdefault(name, {})
                 count = counts.get(key) or counts.setdefault(key, Count(first_ns))
                 count.number += number

@@ -33,11 +33,13 @@ def serve(host: str, port: int, metrics: Metrics, pulse: Pulse, sink_stats: Sink
 @contextmanager
 def serve_registry(host: str, port: int, registry: CollectorRegistry, health: Health) -> Iterator[int]:
     with _Server(host, port, registry, health) as server:
-        thread = threading.Thread(target=server.serve_forever, args=(0.5,), name="metrics", daemon=True)
+        thread = threading.Thread(target=server.serve_forever, args=(None,), name="metrics", daemon=True)
         thread.start()
         try:
             yield server.socket.getsockname()[1]
         finally:
+            # Wakes the thread, which would otherwise have to poll.
+            server.socket.shutdown(socket.SHUT_RDWR)
             server.shutdown()
             thread.join()
 

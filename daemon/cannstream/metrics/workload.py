@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from cannstream.events.roles import Role, roles
-from cannstream.events.table import Choice, Form, Piece, Table
+from cannstream.events.table import Choice, Form, Piece, Table, classified
 from cannstream.metrics import catalog
 from cannstream.metrics.catalog import Spec
 from cannstream.metrics.devices import Timeline
@@ -34,24 +34,15 @@ def synchronizes(call: str) -> bool:
     return "Synchronize" in call or call.endswith("WithDevSync")
 
 
-def _sorted_tasks(forms: Choice[Form]) -> Choice[Sort]:
-    """Each row's sort. A job has thousands of forms but few sorts, so this is the only loop over forms."""
-    used = np.flatnonzero(np.bincount(forms.index))
-    sorts: dict[Sort, int] = {}
-    places = []
-    for at in used.tolist():
-        fields = forms.values[at].fields
-        sort = (
-            fields.get("device_id", UNKNOWN),
-            fields["kind"],
-            fields.get("task_type", UNKNOWN),
-            fields["compute"].get("op_type", UNKNOWN) if "compute" in fields else None,
-            "hccl" in fields,
-        )
-        places.append(sorts.setdefault(sort, len(sorts)))
-    place_of_form = np.zeros(used[-1] + 1, np.int64)
-    place_of_form[used] = places
-    return Choice(list(sorts), place_of_form[forms.index])
+def _task_sort(form: Form) -> Sort:
+    fields = form.fields
+    op_type = fields["compute"].get("op_type", UNKNOWN) if "compute" in fields else None
+    return fields.get("device_id", UNKNOWN), fields["kind"], fields.get("task_type", UNKNOWN), op_type, "hccl" in fields
+
+
+def _transfer_sort(piece: Piece) -> tuple[Key, int]:
+    hccl = piece.value or {}
+    return tuple(hccl.get(label, UNKNOWN) for label in ("group", "link", "transport")), hccl.get("bytes", 0)
 
 
 class Workload:
@@ -128,7 +119,7 @@ class Workload:
                 yield spec, key, value
 
     def _count_tasks(self, table: Table) -> None:
-        sorts = _sorted_tasks(table.forms)
+        sorts = classified(table.forms, "metrics", _task_sort)
         for (sort, tasks), (_, launches), (_, launch_ns) in zip(
             sorts.totals(),
             sorts.totals(table.measures["launches"]),
@@ -144,11 +135,9 @@ class Workload:
             self._count_transfers(table.pieces("hccl")[has_hccl[sorts.index]])
 
     def _count_transfers(self, steps: Choice[Piece]) -> None:
-        for piece, tasks in steps.totals():
-            hccl = piece.value
-            if hccl and hccl.get("bytes"):
-                key = (hccl.get("group", UNKNOWN), hccl.get("link", UNKNOWN), hccl.get("transport", UNKNOWN))
-                self._transfers.add(key, tasks, tasks * hccl["bytes"])
+        for (key, size), tasks in classified(steps, "metrics", _transfer_sort).totals():
+            if size:
+                self._transfers.add(key, tasks, tasks * size)
 
     def _count_collectives(self, table: Table) -> None:
         for form, collectives in table.forms.totals():

@@ -54,6 +54,7 @@ class Daemon:
         self._search_cost = self._next_search = self._next_tidy = 0.0
         self._saving: asyncio.Task[None] | None = None
         self._read_at_release = 0
+        self._tidied_when_quiet = False
         sink.on_acknowledged = self.metrics.observe_publish
 
     async def run(self, stop: asyncio.Event) -> bool:
@@ -105,10 +106,10 @@ class Daemon:
             if not session.dozing:
                 await asyncio.sleep(0)
         if tidying:
-            quiet = all(entry.session and entry.session.dozing for entry in self._watchlist.open.values())
+            self._tidied_when_quiet = self._is_quiet()
             self._next_tidy = now + _TIDY_SECONDS - now % _TIDY_SECONDS
             self._watchlist.tidy(all_seen=not self.pulse.problems)
-            if quiet and self.totals.bytes_read != self._read_at_release:
+            if self._tidied_when_quiet and self.totals.bytes_read != self._read_at_release:
                 self._read_at_release = self.totals.bytes_read
                 allocation.release()
             if self._saver.has_work and (self._saving is None or self._saving.done()):
@@ -118,7 +119,9 @@ class Daemon:
 
     async def _rest(self, stopping: asyncio.Task[bool]) -> None:
         now = time.monotonic()
-        due = min(self._next_search, self._next_tidy)
+        # A waking costs more than a tidying, so an idle daemon tidies only when it wakes for something else.
+        is_tidy = self._tidied_when_quiet and self._is_quiet() and not self._saver.has_work
+        due = self._next_search if is_tidy else min(self._next_search, self._next_tidy)
         if self._sink.full:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._sink.room(), max(due - now, 0.001))
@@ -128,6 +131,9 @@ class Daemon:
         sessions = (entry.session.due for entry in self._watchlist.open.values() if entry.session)
         due = min(due, self._watchlist.next_look, *sessions)
         await (asyncio.wait([stopping], timeout=due - now + 0.001) if due > now else asyncio.sleep(0))
+
+    def _is_quiet(self) -> bool:
+        return all(entry.session and entry.session.dozing for entry in self._watchlist.open.values())
 
     def _search(self) -> None:
         began, began_cpu = time.monotonic(), time.thread_time()

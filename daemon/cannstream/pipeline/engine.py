@@ -21,6 +21,8 @@ from cannstream.pipeline.outlet import Delivery, Observer, Outlet
 from cannstream.pipeline.panel import Panel
 from cannstream.pipeline.publisher import Publisher
 
+_LARGE_WINDOW_BYTES = 2 << 20
+
 
 class Engine:
     def __init__(
@@ -30,7 +32,11 @@ class Engine:
         delivery: Delivery,
         saved: Checkpoint,
         observe: Observer | None = None,
+        *,
+        window_scale: int = 1,
     ) -> None:
+        """Larger windows are faster, but take more memory and keep other captures waiting."""
+        self._window_scale = window_scale
         capture_id = saved.capture_id
         self._info, self._saved = info, saved
         self._outlet = Outlet(delivery, capture_id, saved.name, observe)
@@ -42,6 +48,8 @@ class Engine:
         self.files = self._intake.files
         self.announcer = Announcer(self._outlet, capture_id, saved.name, dict(saved.announced))
         self._publisher: Publisher | None = None
+        # True from a yield before the window takes any memory.
+        self.in_large_window = False
 
     @property
     def started(self) -> bool:
@@ -117,7 +125,11 @@ class Engine:
     def advance(self, limit: int, *, wait_for_names: bool = False) -> Generator[None, None, bool]:
         """As `Publisher.advance`. `limit` is at most the newest stamp that `catch_up` took in."""
         published = self.published
-        advanced = yield from self._running.advance(limit, wait_for_names=wait_for_names)
+        self.in_large_window = self._running.moment.prefix.ahead_of(published)[2].sum() > _LARGE_WINDOW_BYTES
+        if self.in_large_window:
+            yield
+        advanced = yield from self._running.advance(limit, wait_for_names=wait_for_names, scale=self._window_scale)
+        self.in_large_window = False
         # A slice that this window found missing is now behind `published`, though it was never sent.
         self._judge_deletions(published)
         return advanced

@@ -32,6 +32,8 @@ class DaemonOptions:
     state_dir: Path
     # How long a task waits for the spans and details that follow it.
     settle_ms: int = 50
+    # A look costs milliseconds however little it finds, so they are as far apart as a quarter second of delay allows.
+    poll_ms: int = 130
     # How long a capture with no end marker may be silent before it counts as ended.
     silence_seconds: float = 600.0
     # How long a finished capture's metrics stay, so that Prometheus sees their last values.

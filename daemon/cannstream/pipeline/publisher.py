@@ -68,7 +68,7 @@ class Publisher:
         self.redo = _with_collectives(ranges, shifted_from, self.published)
         yield from self._revise()
 
-    def advance(self, limit: int, *, wait_for_names: bool) -> Generator[None, None, bool]:
+    def advance(self, limit: int, *, wait_for_names: bool, scale: int) -> Generator[None, None, bool]:
         """Send the next window up to `limit`. Returns False if it was held back for names that may be on their way."""
         view, after, counts = self.moment.view, self.published, self._ledger.counts[-1]
 
@@ -79,7 +79,7 @@ class Publisher:
 
         if after < self.counted_until:
             limit = min(limit, self.counted_until)
-        until, (evaluation, outcome, groups, orphans) = windows.first_window(self.moment, after, limit, work)
+        until, (evaluation, outcome, groups, orphans) = windows.first_window(self.moment, after, limit, work, scale)
         if wait_for_names and not self._wants.any_name and outcome.missing - self._wants.names.keys():
             return False
         self._note(evaluation, outcome)

@@ -80,7 +80,7 @@ def replay_capture(location: Location, delivery: Delivery) -> Iterator[float]:
             return
         clock = read_clock(host, info)
         with host.enter("data") as data:
-            engine = Engine(data, info, delivery, Checkpoint.first(location.name, info, clock))
+            engine = Engine(data, info, delivery, Checkpoint.first(location.name, info, clock), window_scale=2)
             with closing(engine):
                 for steps in (engine.start(), engine.read(0, finished=True), engine.catch_up(clock)):
                     yield from (0.0 for _ in steps)

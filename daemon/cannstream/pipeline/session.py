@@ -17,6 +17,7 @@ from cannstream.pipeline.engine import Engine
 from cannstream.pipeline.options import DaemonOptions
 from cannstream.pipeline.outlet import Delivery
 from cannstream.pipeline.pace import PATIENCE_SECONDS, Pace
+from cannstream.pipeline.turnstile import Turnstile
 
 # How long events wait for `start_info` before they go out with estimated times.
 CLOCK_WAIT_SECONDS = 5.0
@@ -27,8 +28,7 @@ _FAIR_STAY_SECONDS = 10.0
 # After this, runs no longer wait for the host to pass their time.
 _HOST_QUIET_SECONDS = 0.5
 _TURN_SECONDS = 0.02
-# A look costs milliseconds however little it finds, so looks are as far apart as a quarter second of latency allows.
-_BUSY_POLL_SECONDS = 0.14
+_QUEUE_SECONDS = 0.005
 _IDLE_POLL_SECONDS = 1.0
 _DOZE_SECONDS = 10.0
 _DEEP_AFTER_SECONDS = 10.0
@@ -53,11 +53,13 @@ class Session:
         delivery: Delivery,
         metrics: CaptureMetrics,
         options: DaemonOptions,
+        turnstile: Turnstile,
     ) -> None:
         """Closes `host` in `close`, unless this fails."""
         self._controls = _control_versions(host)
         self._host, self._data, self._info = host, host.enter("data"), info
         self._sink, self._metrics, self._options = delivery.sink, metrics, options
+        self._turnstile = turnstile
         self.engine = Engine(self._data, info, delivery, saved, metrics)
         self.due = self.last_served = self._opened = self._last_arrival = time.monotonic()
         # Set when the session has stopped by itself: with a `rest`, or because its folder was replaced or deleted.
@@ -90,6 +92,7 @@ class Session:
 
     def close(self) -> None:
         self._metrics.backlog = Backlog()
+        self._turnstile.leave(self)
         self.engine.close()
         self._data.close()
         self._host.close()
@@ -97,9 +100,12 @@ class Session:
     def turn(self) -> None:
         """Work for a moment, or until the sink is full."""
         self.last_served = time.monotonic()
+        if not self._may_go_on():
+            self.due = self.last_served + _QUEUE_SECONDS
+            return
         for pause in self._work:
             now = time.monotonic()
-            if pause is not None or self._sink.full or now - self.last_served > _TURN_SECONDS:
+            if not self._may_go_on() or pause is not None or self._sink.full or now - self.last_served > _TURN_SECONDS:
                 self.due = now + (pause or 0)
                 return
         self.stopped = True
@@ -113,6 +119,12 @@ class Session:
     def update_backlog(self) -> None:
         if not (self.dozing and self._metrics.backlog == Backlog()):
             self._metrics.backlog = Backlog(self._pace.lag(time.monotonic()), self.engine.backlog_bytes())
+
+    def _may_go_on(self) -> bool:
+        if self.engine.in_large_window:
+            return self._turnstile.admits(self)
+        self._turnstile.leave(self)
+        return True
 
     def _live(self) -> Iterator[float | None]:
         """Yields None to go on at once, or the seconds to pause."""
@@ -141,7 +153,7 @@ class Session:
                 if self.rest or self.draining:
                     return
             if awaits_clock and self._clock.estimated:
-                yield _BUSY_POLL_SECONDS
+                yield self._options.poll_ms / 1000
                 yield from self._read()
                 continue
             newest, had_news = engine.files.newest_stamp, engine.has_news
@@ -176,7 +188,7 @@ class Session:
                 held_until = 0
 
     def _pause(self) -> float:
-        period = min(max(self.quiet_seconds / 10, _BUSY_POLL_SECONDS), _IDLE_POLL_SECONDS)
+        period = max(min(self.quiet_seconds / 10, _IDLE_POLL_SECONDS), self._options.poll_ms / 1000)
         return max(self._read_at + period - time.monotonic(), 0.001)
 
     def _doze(self) -> Iterator[float | None]:

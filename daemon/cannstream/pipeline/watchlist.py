@@ -29,6 +29,7 @@ from cannstream.pipeline.problems import describe
 from cannstream.pipeline.saver import Saver
 from cannstream.pipeline.session import Rest, Session
 from cannstream.pipeline.share import Share
+from cannstream.pipeline.turnstile import Turnstile
 from cannstream.sinks.base import SinkError
 
 log = logging.getLogger(__name__)
@@ -88,7 +89,7 @@ class Watchlist:
         self._entries: dict[Location, Entry] = {}
         self._states: Counter[str] = delivery.totals.captures
         self._looks: list[tuple[float, int, Entry]] = []
-        self._serial = count()
+        self._serial, self._turnstile = count(), Turnstile()
         self._claims: Counter[str] = Counter()
         self._unclaimed = dict.fromkeys(saved_keys, time.monotonic() + _KEEP_AFTER_GOING_SECONDS)
         self._expiring: dict[str, float] = {}
@@ -245,8 +246,8 @@ class Watchlist:
         entry.capture_id = saved.capture_id
         metrics = self._metrics.open_capture(entry.capture_id, saved.name)
         self._expiring[entry.capture_id] = time.monotonic() + self._options.metrics_expiry_seconds
-        entry.session = Session(host, info, saved, self._delivery, metrics, self._options)
-        entry.saved_at, entry.saved_mark = time.monotonic(), None
+        entry.session = Session(host, info, saved, self._delivery, metrics, self._options, self._turnstile)
+        entry.saved_at = time.monotonic()
         self.open[key] = entry
         if entry.problem is None:
             log.info("following %s", entry.location.path)
@@ -295,7 +296,7 @@ class Watchlist:
         if state == "finished":
             log.info("finished %s", entry.location.path)
             entry.problem = None
-        entry.session, entry.rest = None, session.rest
+        entry.session, entry.rest, entry.saved_mark = None, session.rest, None
         session.close()
         del self.open[entry.key]
         self._expiring[entry.capture_id] = now + self._options.metrics_expiry_seconds

@@ -17,13 +17,15 @@ T = TypeVar("T")
 WINDOW_BYTES = 8 << 20
 
 
-def first_window(moment: Moment, after: int, limit: int, work: Callable[[int, int], T]) -> tuple[int, T]:
+def first_window(
+    moment: Moment, after: int, limit: int, work: Callable[[int, int], T], scale: int = 1
+) -> tuple[int, T]:
     """Do `work` on the first window of `(after, limit]`. Returns where that ends, and the result."""
     _, lasts, sizes = moment.prefix.ahead_of(after)
-    until = limit
-    if sizes.sum() > WINDOW_BYTES:
+    until, most = limit, scale * WINDOW_BYTES
+    if sizes.sum() > most:
         order = np.argsort(lasts)
-        until = min(limit, int(lasts[order[np.searchsorted(np.cumsum(sizes[order]), WINDOW_BYTES)]]))
+        until = min(limit, int(lasts[order[np.searchsorted(np.cumsum(sizes[order]), most)]]))
     while True:
         try:
             return until, work(after, until)

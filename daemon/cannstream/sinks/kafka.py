@@ -47,7 +47,7 @@ class KafkaSink(QueuedSink):
         self._encoding = encoding
         self._options = options
         self._inbox: deque[tuple[Parcel, Receipt]] = deque()
-        self._closing = False
+        self._closing = self._will_wake = False
         self._work: asyncio.Task[None] | None = None
         self._oversize_logged_at: deque[float] = deque(maxlen=_OVERSIZE_LOGS_A_MINUTE)
 
@@ -72,6 +72,13 @@ class KafkaSink(QueuedSink):
 
     def _enqueue(self, parcel: Parcel, receipt: Receipt) -> None:
         self._inbox.append((parcel, receipt))
+        # Not at once: the parcels of one turn then share a request, and the threads do not fight for the interpreter.
+        if self._loop and not self._will_wake:
+            self._will_wake = True
+            self._loop.call_soon(self._wake)
+
+    def _wake(self) -> None:
+        self._will_wake = False
         if self._work:
             with contextlib.suppress(RuntimeError):
                 self._work.get_loop().call_soon_threadsafe(self._mail.set)
