@@ -220,3 +220,11 @@ def test_a_shared_counter_does_not_fall_when_one_worker_drops_it():
     rounds = ([scrape(5, 1), scrape(7, 3)], [scrape(6, 1), []], [scrape(6, 1), scrape(2, 0)])
     merged = [[family.samples[0].value for family in merger.merge(scrapes)] for scrapes in rounds]
     assert merged == [[12, 3], [13, 1], [15, 1]]
+
+
+def test_a_capture_that_replaces_another_stays_with_its_worker():
+    dealer = Dealer(2)
+    first = dealer.owner("old", True)
+    dealer.gone("old")
+    assert dealer.owner("new", True, "old") == first
+    assert dealer.owner("beside", True, "unknown") != first

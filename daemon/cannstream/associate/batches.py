@@ -10,7 +10,7 @@ import numpy as np
 
 from cannstream.associate.scene import FLIP_TASK, only_tasks
 from cannstream.associate.source import LAST_STAMP, Source, Traits
-from cannstream.capture.records import Ints, Records
+from cannstream.capture.records import LAST_PLACE, Ints, Records
 
 MAX_FLIPS = 200_000
 # Each race is decided by reading the tracks before it.
@@ -19,7 +19,6 @@ MAX_RACES = 4096
 RACE_NS = 10**9
 
 _DESTROYED = 0xFFFF
-_LAST_PLACE = 2**63 - 1
 
 
 class Flip(NamedTuple):
@@ -61,7 +60,7 @@ def flips_in(tracks: Records) -> list[tuple[int, Flip]]:
                 place,
                 0 if word >> 16 == _DESTROYED else word & 0xFFFF,
                 stamp,
-                _LAST_PLACE,
+                LAST_PLACE,
                 word >> 16 == _DESTROYED,
             ),
         )
@@ -116,7 +115,7 @@ class Batches:
         """Go back from a flip while the stream's task ids are below its own: those tasks took their ids after it."""
         flip = self.flips[stream][at]
         oldest = max(flip.stamp - int(RACE_NS / traits.tick_ns), 0)
-        start = (oldest, _LAST_PLACE)
+        start = (oldest, LAST_PLACE)
         for first in (max(flip.stamp - int(1e6 / traits.tick_ns), oldest), oldest):
             if ends := list(_ends_of_old_batch(source.fetch("task_track", first + 1, flip.stamp), stream, flip.task)):
                 start = max(ends)
@@ -156,7 +155,7 @@ def _ends_of_old_batch(parts: Iterable[Records], stream: int, task: int) -> Iter
 
 def _passed(flips: list[Flip], stamps: Any, places: Ints) -> Ints:
     """How many of the flips each task comes after."""
-    starts, earliest = [], (LAST_STAMP, _LAST_PLACE)
+    starts, earliest = [], (LAST_STAMP, LAST_PLACE)
     for flip in reversed(flips):
         earliest = min(earliest, flip[3:5])
         starts.append(earliest)

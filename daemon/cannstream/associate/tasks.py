@@ -12,8 +12,9 @@ from cannstream.associate.copies import NOTHING, copy_column
 from cannstream.associate.meanings import Meanings
 from cannstream.associate.naming import Namer, Span
 from cannstream.associate.paths import NONE, padded
+from cannstream.associate.ranges import spread_ranges
 from cannstream.associate.scene import Attached, Placed, Scene
-from cannstream.associate.tensors import spread_ranges, tensor_columns, tensors_in
+from cannstream.associate.tensors import tensor_columns, tensors_in
 from cannstream.associate.transfers import MAX_CONTEXTS, Transfers, range_contexts
 from cannstream.associate.view import View, event_keys
 from cannstream.capture.records import NO_ID, RUNTIME, TRACK_WITH_LAUNCH, UNAGING, Flags, Ints

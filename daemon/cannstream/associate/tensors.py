@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from cannstream.associate import digest
 from cannstream.associate.paths import NONE
+from cannstream.associate.ranges import spread_ranges
 from cannstream.associate.scene import Attached
 from cannstream.capture.enums import TENSOR_DTYPE, TENSOR_FORMAT
 from cannstream.capture.records import NO_ID, TENSOR_WORDS, Ints
@@ -54,12 +55,6 @@ def tensor_columns(
 
     sides, index = cache.lookup(lists[nodes], decode)
     return Choice([inputs for inputs, _ in sides], index), Choice([outputs for _, outputs in sides], index)
-
-
-def spread_ranges(starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
-    """For each number in each range: which range it is in, and the number."""
-    owners = np.repeat(np.arange(len(starts)), lengths)
-    return owners, np.arange(len(owners)) + (starts - (np.cumsum(lengths) - lengths))[owners]
 
 
 def tensors_in(data: bytes) -> Fields:

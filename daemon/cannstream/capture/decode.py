@@ -65,7 +65,7 @@ def decode(kind: Kind, data: bytes, place: int, max_stamp: int) -> Decoded:
     else:
         rows = np.frombuffer(b"".join(data[start : start + width] for start in starts.tolist()), kind.layout)
     records = Records(rows, starts + place, _tensor_tails(data, rows, starts) if kind.layout is GRAPH_OP else None)
-    sound = _sound_stamps(rows, max_stamp)
+    sound = _sound_stamps(records, max_stamp)
     if kind.fits:
         sound &= kind.fits(rows)
     return Decoded(records, ends) if sound.all() else Decoded(records.where(sound), ends[sound])
@@ -110,9 +110,9 @@ def _tensor_tails(data: bytes, rows: Rows, starts: Ints) -> np.ndarray[tuple[int
     return np.fromiter((data[at : at + size] for at, size in zip(firsts, sizes, strict=True)), object, len(rows))
 
 
-def _sound_stamps(rows: Rows, max_stamp: int) -> Flags:
-    if rows.dtype is not SPAN:
-        return np.asarray((rows["stamp"] > 0) & (rows["stamp"] <= max_stamp))
-    begin = rows["begin"]
-    end = np.where(rows["end"] == EDGE, begin, rows["end"])
-    return np.asarray((begin >= 0) & (begin <= end) & (end > 0) & (end <= max_stamp))
+def _sound_stamps(records: Records, max_stamp: int) -> Flags:
+    first, last = records.first, records.last
+    if records.rows.dtype is not SPAN:
+        return (first > 0) & (first <= max_stamp)
+    last = np.where(last == EDGE, first, last)
+    return (first >= 0) & (first <= last) & (last > 0) & (last <= max_stamp)

@@ -154,7 +154,7 @@ class Follower:
             self._take_block(records, data, size)
             if size > read_before:
                 self.written_ns = version.modified_ns
-                yield records.where(decoded.ends[: len(records)] > read_before), size - read_before
+                yield records.part(slice(decoded.ends.searchsorted(read_before, "right"), None)), size - read_before
             if len(data) < BLOCK_BYTES:
                 self._version = version
                 return True

@@ -1,7 +1,7 @@
 """The layouts of host records, and a batch of them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ EDGE = -1
 # A record's place in its stream is `unaging << 62 | slice << 32 | offset`. Event ids are made of it.
 UNAGING = 1 << 62
 SLICE_SHIFT = 32
+LAST_PLACE = 2**63 - 1
 OFFSET_MASK = (1 << SLICE_SHIFT) - 1
 
 _HEAD = [("magic", "<u2"), ("level", "<u2"), ("type", "<u4"), ("thread", "<u4")]
@@ -126,6 +127,8 @@ KINDS = {
     "variable.capture_op_info": Kind("capture_op_info", GRAPH_OP, None, _tensors_fit),
 }
 LAYOUTS = {kind.tag: kind.layout for kind in KINDS.values()}
+# Side by side, these are read many times faster than from their records.
+_OFTEN_READ = frozenset(("stamp", "begin", "end", "level", "thread", "task_type"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +139,7 @@ class Records:
     places: Ints
     # For `capture_op_info` alone: each record's tensors, as bytes.
     tails: NDArray[np.object_] | None = None
+    _columns: dict[str, NDArray[Any]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @staticmethod
     def none(tag: str) -> "Records":
@@ -153,15 +157,21 @@ class Records:
     def __len__(self) -> int:
         return len(self.places)
 
-    def __getitem__(self, field: str) -> NDArray[Any]:
-        return self.rows[field]
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        if name not in _OFTEN_READ:
+            return self.rows[name]
+        if name not in self._columns:
+            self._columns[name] = self.rows[name].copy()
+        return self._columns[name]
 
     def take(self, index: NDArray[np.integer[Any]]) -> "Records":
         return Records(self.rows.take(index), self.places[index], None if self.tails is None else self.tails[index])
 
     def part(self, rows: slice) -> "Records":
         """Not a copy."""
-        return Records(self.rows[rows], self.places[rows], None if self.tails is None else self.tails[rows])
+        part = Records(self.rows[rows], self.places[rows], None if self.tails is None else self.tails[rows])
+        part._columns.update((name, column[rows]) for name, column in self._columns.items())
+        return part
 
     def where(self, wanted: Flags) -> "Records":
         (index,) = wanted.nonzero()
@@ -175,11 +185,11 @@ class Records:
     @property
     def first(self) -> Ints:
         """The stamp at which each record begins."""
-        return self.rows["begin" if self.rows.dtype is SPAN else "stamp"]
+        return self["begin" if self.rows.dtype is SPAN else "stamp"]
 
     @property
     def last(self) -> Ints:
-        return self.rows["end" if self.rows.dtype is SPAN else "stamp"]
+        return self["end" if self.rows.dtype is SPAN else "stamp"]
 
     def overlapping(self, first: int, last: int) -> "Records":
         return self.where((self.last >= first) & (self.first <= last))

@@ -300,7 +300,7 @@ def _spread(values: list[bytes], index: Ints) -> Part:
 def _per_row(part: Cells | Choice[bytes]) -> Iterator[bytes]:
     cells = np.fromiter(part.values, object, len(part.values))[part.index] if isinstance(part, Choice) else part
     if len(cells) < 2 * _CELLS_AT_ONCE:
-        return iter(cells.tolist())
+        return iter(cast(list[bytes], cells.tolist()))
     return chain.from_iterable(cells[at : at + _CELLS_AT_ONCE].tolist() for at in range(0, len(cells), _CELLS_AT_ONCE))
 
 

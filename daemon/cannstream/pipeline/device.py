@@ -19,7 +19,7 @@ from cannstream.capture.files import CaptureFiles
 from cannstream.capture.folder import Folder
 from cannstream.capture.info import Clock, max_stamp
 from cannstream.capture.losses import Loss, SliceGone
-from cannstream.capture.records import NO_ID, SLICE_SHIFT, Ints, Records
+from cannstream.capture.records import LAST_PLACE, NO_ID, SLICE_SHIFT, Ints, Records
 from cannstream.events.table import KEY, Choice, Column, Table
 from cannstream.pipeline.checkpoint import DeviceState
 from cannstream.pipeline.intake import Moment
@@ -31,7 +31,6 @@ from cannstream.pipeline.recall import Recall
 _DRIFT = 5e-5
 # A run this far ahead of the host has a damaged stamp, and is not waited for.
 _HOPELESS_NS = 3600 * 10**9
-_LAST_PLACE = 2**63 - 1
 
 
 class Device:
@@ -76,7 +75,7 @@ class Device:
         return self.sent < sent
 
     def backlog_bytes(self) -> int:
-        blocks = (s.index.overlapping(0, LAST_STAMP, self.sent, _LAST_PLACE) for s in self.files.streams.values())
+        blocks = (s.index.overlapping(0, LAST_STAMP, self.sent, LAST_PLACE) for s in self.files.streams.values())
         return sum(min(block.size, block.end - self.sent) for some in blocks for block in some)
 
     def losses(self) -> Iterator[Loss]:

@@ -23,6 +23,7 @@ from cannstream.sinks.base import Sink, SinkError
 log = logging.getLogger(__name__)
 
 SINK_PATIENCE_SECONDS = 30.0
+_TURN_SECONDS = 0.01
 
 
 def find(paths: Sequence[Path]) -> list[Path]:
@@ -44,7 +45,7 @@ async def send(
     on_progress: Callable[[float], None],
 ) -> list[str]:
     """Returns a line for each capture that could not be read."""
-    failures = []
+    failures, next_pause = [], 0.0
     delivery = Delivery(options, sink, totals, Revisions())
     allocation.tune()
     await sink.start()
@@ -52,9 +53,13 @@ async def send(
         for number, location in enumerate(locations):
             try:
                 for fraction in replay_capture(location, delivery):
+                    if not sink.full and time.monotonic() < next_pause:
+                        continue
+                    next_pause = time.monotonic() + _TURN_SECONDS
                     on_progress((number + fraction) / len(locations))
                     await (_unless_stalled(sink.room, sink) if sink.full else asyncio.sleep(0))
                 totals.captures["finished"] += 1
+                on_progress((number + 1) / len(locations))
             except (CaptureError, OSError, Rewritten) as error:
                 failures.append(f"cannot read {location.path}: {describe(error)}")
         await _unless_stalled(sink.flush, sink)

@@ -8,8 +8,8 @@ class Share:
     leads = True
     alone = True
 
-    def is_mine(self, token: str, *, busy: bool) -> bool:
-        """`busy` says whether the capture has work in it, should it have to be given out."""
+    def is_mine(self, token: str, *, busy: bool, former: str | None) -> bool:
+        """`busy` says whether the capture has work in it, and `former` which one was in its place before."""
         return True
 
     def set_busy(self, token: str, *, busy: bool) -> None:

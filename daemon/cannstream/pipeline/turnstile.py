@@ -1,4 +1,4 @@
-"""Lets few captures at a time work through a backlog, since each holds a window's events while it waits for the sink."""
+"""Lets few captures at a time work through a backlog, since each holds a window while it waits for the sink."""
 
 from itertools import islice
 

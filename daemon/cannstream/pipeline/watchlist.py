@@ -259,7 +259,7 @@ class Watchlist:
         if token != entry.token:
             if entry.token:
                 self._share.gone(entry.token)
-            mine = self._share.is_mine(token, busy=not self._saver.was_finished(key))
+            mine = self._share.is_mine(token, busy=not self._saver.was_finished(key), former=entry.token)
             self._states[entry.state] += mine - entry.mine
             entry.token, entry.mine = token, mine
         if not entry.mine:

@@ -21,12 +21,13 @@ class Dealer:
         self._dealt: Counter[tuple[int, bool]] = Counter()
         self._gone: dict[str, None] = {}
 
-    def owner(self, token: str, busy: bool) -> int:
+    def owner(self, token: str, busy: bool, former: str | None = None) -> int:
+        """One that takes the place of a `former` capture stays with its worker, as the others seldom look there."""
         with self._lock:
             self._gone.pop(token, None)
             if token not in self._owners:
                 ranks = [(len(self._busy[at]) * busy, self._dealt[at, busy], at) for at in range(self._workers)]
-                worker = self._owners[token] = min(ranks)[-1]
+                worker = self._owners[token] = self._owners.get(former or token, min(ranks)[-1])
                 self._dealt[worker, busy] += 1
                 if busy:
                     self._busy[worker].add(token)
@@ -51,8 +52,8 @@ class Dealer:
         """Answer one worker's `Hand`, until the line is closed."""
         while True:
             match line.recv():
-                case "owner", token, busy:
-                    line.send(self.owner(token, busy))
+                case "owner", token, busy, former:
+                    line.send(self.owner(token, busy, former))
                 case "busy", token, busy:
                     self.set_busy(token, busy)
                 case "gone", token:
@@ -68,8 +69,8 @@ class Hand(Share):
         self.leads = number == 0
         self._number, self._line = number, line
 
-    def is_mine(self, token: str, *, busy: bool) -> bool:
-        self._line.send(("owner", token, busy))
+    def is_mine(self, token: str, *, busy: bool, former: str | None) -> bool:
+        self._line.send(("owner", token, busy, former))
         return bool(self._line.recv() == self._number)
 
     def set_busy(self, token: str, *, busy: bool) -> None:
