@@ -32,9 +32,13 @@ def started(folder, *arguments, sink):
 
 
 def cpu_seconds(daemon):
-    """Of all its threads."""
-    fields = Path(f"/proc/{daemon.process.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    """Of all its threads and workers."""
+    workers = re.findall(r"worker \d+ is process (\d+)", daemon.log())
+    ticks = 0
+    for pid in (daemon.process.pid, *workers):
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        ticks += int(fields[11]) + int(fields[12])
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def resident_bytes(daemon):

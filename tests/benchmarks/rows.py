@@ -76,18 +76,22 @@ def into_kafka(options, kafka):
         work = f"Live into Kafka, one event a message: {load}"
         return Row(work, f"{tasks:,.0f} tasks a CPU second", "", "", "100,000", tasks >= 100_000)
 
+    def delay(how, got):
+        work = f"Disk to Kafka's acknowledgement, {RANKS} captures, {got.tasks_a_second:,.0f} tasks/s, {how}"
+        ours = f"p50 {got.p50_ms:.0f} ms, p99 {got.p99_ms:.0f} ms, {got.revised_percent:.2f}% revised"
+        holds = got.p99_ms < 250 and got.revised_percent < 1 and got.tasks_a_second > 0.99 * TASKS_A_SECOND
+        return Row(work, ours, "", "", f"at {TASKS_A_SECOND:,} tasks/s, p99 under 250 ms; under 1% revised", holds)
+
     got = medians(RANKS, TASKS_A_SECOND)
     if "live" in options.only:
         node = f"{RANKS} captures, {TASKS_A_SECOND:,} tasks/s"
         yield cost(f"1 capture, {BURST_TASKS_A_SECOND:,} tasks/s", medians(1, BURST_TASKS_A_SECOND).tasks_a_cpu_second)
         yield cost(f"{RANKS} captures with a backlog", got.backlog_tasks_a_cpu_second)
         yield cost(node, got.tasks_a_cpu_second)
-        yield cost(f"{node}, `--poll-ms 1000`", medians(RANKS, TASKS_A_SECOND, "--poll-ms", "1000").tasks_a_cpu_second)
+        yield cost(f"{node}, `--poll-ms 500`", medians(RANKS, TASKS_A_SECOND, "--poll-ms", "500").tasks_a_cpu_second)
     if "latency" in options.only:
-        work = f"Disk to Kafka's acknowledgement, {RANKS} captures, {got.tasks_a_second:,.0f} tasks/s"
-        ours = f"p50 {got.p50_ms:.0f} ms, p99 {got.p99_ms:.0f} ms, {got.revised_percent:.2f}% revised"
-        holds = got.p99_ms < 250 and got.revised_percent < 1 and got.tasks_a_second > 0.99 * TASKS_A_SECOND
-        yield Row(work, ours, "", "", f"at {TASKS_A_SECOND:,} tasks/s, p99 under 250 ms; under 1% revised", holds)
+        yield delay("one worker", got)
+        yield delay("`--workers 2`", medians(RANKS, TASKS_A_SECOND, "--workers", "2"))
 
 
 def at_rest(options, kafka):

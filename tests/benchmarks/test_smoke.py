@@ -80,4 +80,4 @@ def test_no_figures_unless_the_peer_did_the_work(tmp_path, script, tasks, said):
 
 def test_the_rows_that_run_the_daemon_need_no_peer(kafka_available, tmp_path):
     result = run("--only", "live,latency,idle", "--runs", "1", "--seconds", "1", "--finished", "2", "--cache", tmp_path)
-    assert [work.split()[0] for work in table(result)] == ["Live"] * 4 + ["Disk", "Idle,"]
+    assert [work.split()[0] for work in table(result)] == ["Live"] * 4 + ["Disk"] * 2 + ["Idle,"]

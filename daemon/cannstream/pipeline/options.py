@@ -31,7 +31,7 @@ class DaemonOptions:
     watch: tuple[Path, ...]
     state_dir: Path
     # How long a task waits for the spans and details that follow it.
-    settle_ms: int = 50
+    settle_ms: int = 25
     # A look costs milliseconds however little it finds, so they are as far apart as a quarter second of delay allows.
     poll_ms: int = 130
     # How long a capture with no end marker may be silent before it counts as ended.

@@ -5,6 +5,12 @@ from collections import deque
 # How long to wait for what is known to be missing: a name, which trails by up to a second, or the end of a span.
 PATIENCE_SECONDS = 1.5
 _MAX_HISTORY = 4096
+IDLE_BEAT_SECONDS = 2.0
+
+
+def on_the_beat(moment: float) -> float:
+    """The next of the moments at which idle chores are done together, since a waking costs more than most of them."""
+    return moment + IDLE_BEAT_SECONDS - moment % IDLE_BEAT_SECONDS
 
 
 class Pace:

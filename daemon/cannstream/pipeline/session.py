@@ -16,7 +16,7 @@ from cannstream.pipeline.checkpoint import Checkpoint
 from cannstream.pipeline.engine import Engine
 from cannstream.pipeline.options import DaemonOptions
 from cannstream.pipeline.outlet import Delivery
-from cannstream.pipeline.pace import PATIENCE_SECONDS, Pace
+from cannstream.pipeline.pace import PATIENCE_SECONDS, Pace, on_the_beat
 from cannstream.pipeline.turnstile import Turnstile
 
 # How long events wait for `start_info` before they go out with estimated times.
@@ -32,7 +32,6 @@ _QUEUE_SECONDS = 0.005
 _IDLE_POLL_SECONDS = 1.0
 _DOZE_SECONDS = 10.0
 _DEEP_AFTER_SECONDS = 10.0
-_DEEP_POLL_SECONDS = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,8 +201,8 @@ class Session:
             until = 0
         while True:
             is_deep = self.quiet_seconds >= _DEEP_AFTER_SECONDS
-            # In step, so that idle captures share one waking and their heartbeats one request.
-            yield _DEEP_POLL_SECONDS - time.monotonic() % _DEEP_POLL_SECONDS if is_deep else self._pause()
+            now = time.monotonic()
+            yield on_the_beat(now) - now if is_deep else self._pause()
             yield from self._read()
             is_asked = self.draining or self.make_room or self._is_over() or time.monotonic() > until
             if is_asked or not (is_deep and self.dozing) or self._host.status().st_mtime_ns != host_written:

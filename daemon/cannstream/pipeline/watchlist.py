@@ -25,6 +25,7 @@ from cannstream.pipeline.announcer import Announcer
 from cannstream.pipeline.checkpoint import Checkpoint, controls_digest
 from cannstream.pipeline.options import DaemonOptions
 from cannstream.pipeline.outlet import Delivery, Outlet
+from cannstream.pipeline.pace import IDLE_BEAT_SECONDS, on_the_beat
 from cannstream.pipeline.problems import describe
 from cannstream.pipeline.saver import Saver
 from cannstream.pipeline.session import Rest, Session
@@ -321,7 +322,8 @@ class Watchlist:
             entry.state, entry.since = state, time.monotonic()
 
     def _look_in(self, entry: Entry, seconds: float) -> None:
-        entry.next_look = time.monotonic() + seconds
+        due = time.monotonic() + seconds
+        entry.next_look = on_the_beat(due - IDLE_BEAT_SECONDS) if seconds > 2 * IDLE_BEAT_SECONDS else due
         heapq.heappush(self._looks, (entry.next_look, next(self._serial), entry))
 
     def _claim(self, entry: Entry, key: str | None) -> None:
