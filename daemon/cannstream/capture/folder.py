@@ -70,11 +70,20 @@ class Folder:
 
     def version(self, name: str) -> Version | None:
         """None unless `name` is a plain file."""
+        status = self._plain_file(name)
+        return status and Version(status.st_ino, status.st_size, status.st_mtime_ns)
+
+    def owner_of(self, name: str) -> int | None:
+        """None unless `name` is a plain file."""
+        status = self._plain_file(name)
+        return status.st_uid if status else None
+
+    def _plain_file(self, name: str) -> os.stat_result | None:
         try:
             status = os.stat(name, dir_fd=self._descriptor, follow_symlinks=False)
         except FileNotFoundError:
             return None
-        return Version(status.st_ino, status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+        return status if stat.S_ISREG(status.st_mode) else None
 
     def read(self, name: str, size: int, offset: int = 0) -> bytes:
         """Up to `size` bytes. Anything but a plain file counts as not found."""

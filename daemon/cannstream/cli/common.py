@@ -16,14 +16,17 @@ from cannstream.cli.values import (
     FilePath,
     HostAndPort,
     Label,
+    LabelNames,
     Listed,
     Number,
     OneOf,
+    Pattern,
     Several,
     SinkTarget,
     Text,
 )
 from cannstream.events.broker import SASL_MECHANISMS, SMALLEST_MESSAGE_LIMIT, BrokerError, KafkaOptions, parse_address
+from cannstream.events.labels import WELL_KNOWN
 from cannstream.events.table import DEFAULT_TYPES, EVENT_TYPES
 from cannstream.pipeline.options import EventOptions, PipelineError
 from cannstream.sinks.base import Sink
@@ -80,6 +83,19 @@ event_settings = together(
     ),
     setting("--node", type=Text(), metavar="NAME", help="The node's name in events.  [default: the host name]"),
     setting("--label", "labels", type=Label(), multiple=True, callback=_labels, help="Put on every event. Repeats."),
+    setting(
+        "--path-pattern",
+        "path_patterns",
+        type=Pattern(),
+        multiple=True,
+        help="Takes labels from the folders above a capture, as in {namespace}/{job}/{pod_name}. Repeats.",
+    ),
+    setting(
+        "--labels-file-keys",
+        type=LabelNames(),
+        default=",".join(WELL_KNOWN),
+        help="The labels that a job may set in its cannstream.labels file, or none.",
+    ),
     setting(
         "--kafka-cluster-topic",
         type=Text(),

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 import click
 
+from cannstream.capture.path_pattern import PathPattern
 from cannstream.events.broker import BrokerError, parse_address
+from cannstream.events.labels import WELL_KNOWN
 from cannstream.metrics.catalog import check_label_name
 
 
@@ -125,6 +127,30 @@ class Label(_Parsed):
             raise ValueError(f"{text!r} is not KEY=VALUE")
         check_label_name(name.strip())
         return name.strip(), value.strip()
+
+
+class LabelNames(Several):
+    def __init__(self) -> None:
+        super().__init__(Text())
+
+    def parse(self, text: str) -> tuple[str, ...]:
+        names = () if text.strip().lower() == "none" else super().parse(text)
+        for name in names:
+            check_label_name(name)
+        return names
+
+
+class Pattern(_Parsed):
+    name = "pattern"
+    envvar_list_splitter = os.pathsep
+
+    def parse(self, text: str) -> PathPattern:
+        pattern = PathPattern(_encodable(text))
+        for name in pattern.names:
+            check_label_name(name)
+            if name not in WELL_KNOWN and name.lower() in WELL_KNOWN:
+                raise ValueError(f"write {{{name.lower()}}}, since letter case matters in a label's name")
+        return pattern
 
 
 class Endpoint(NamedTuple):

@@ -9,11 +9,13 @@ from collections import Counter
 from collections.abc import Iterator
 from importlib.metadata import version
 from itertools import accumulate
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from cannstream.events.labels import job_of
 from cannstream.events.table import EVENT_TYPES, Fields, Table
 from cannstream.metrics import catalog
 from cannstream.metrics.catalog import Spec, check_label_name
@@ -33,12 +35,22 @@ CAPTURE_STATES = ("open", "waiting", "finished", "unreadable")
 Sample = tuple[Spec, Key, float]
 
 
+class Owner(NamedTuple):
+    """The labels that all of a capture's series have."""
+
+    capture: str
+    more: tuple[tuple[str, str], ...] = ()
+
+
+_CROWD = Owner(OTHER)
+
+
 class CaptureMetrics:
-    def __init__(self, name: str, label: str, workload: Workload) -> None:
+    def __init__(self, own: Owner, shown: Owner, workload: Workload) -> None:
         self.backlog = Backlog()
-        self.name = name
-        # The name, or `other` while too many captures have series.
-        self.label = label
+        self.own = own
+        # Its own, or `other` while too many captures have series.
+        self.shown = shown
         self.workload = workload
         # Whether each finding is open, by its rule and what tells it from the rule's others.
         self.findings: dict[tuple[str, object], bool] = {}
@@ -72,9 +84,9 @@ class Metrics(Collector):
         self._process = ProcessCollector(registry=None)
         self._lock = threading.Lock()
         self._captures: dict[str, CaptureMetrics] = {}
-        # Captures with one label share counters, so that their sum does not fall when one of them expires.
-        self._workloads: dict[str, Workload] = {}
-        self._users: Counter[str] = Counter()
+        # Captures with the same labels share counters, so that their sum does not fall when one of them expires.
+        self._workloads: dict[Owner, Workload] = {}
+        self._users: Counter[Owner] = Counter()
         self._crowded_out: dict[str, CaptureMetrics] = {}
         self._publish_counts = [0] * (len(PUBLISH_BUCKETS) + 1)
         self._publish_seconds = 0.0
@@ -83,22 +95,24 @@ class Metrics(Collector):
         self.registry = CollectorRegistry(auto_describe=True)
         self.registry.register(self)
 
-    def open_capture(self, capture_id: str, name: str) -> CaptureMetrics:
+    def open_capture(self, capture_id: str, name: str, labels: dict[str, str] | None = None) -> CaptureMetrics:
+        own = Owner(label_value(name), _series_labels(labels or {}, self._labels))
+        if (known := self._captures.get(capture_id)) and known.own != own:
+            self.expire(capture_id)
         with self._lock:
             if capture_id not in self._captures:
-                name = label_value(name)
-                label = name if self._has_room(name) else OTHER
-                capture = self._captures[capture_id] = CaptureMetrics(name, label, self._join(label))
-                if label != name:
+                shown = own if self._has_room(own) else _CROWD
+                capture = self._captures[capture_id] = CaptureMetrics(own, shown, self._join(shown))
+                if shown != own:
                     self._crowded_out[capture_id] = capture
             return self._captures[capture_id]
 
     def expire(self, capture_id: str) -> None:
-        """Drop a capture's series, unless another capture has the same name."""
+        """Drop a capture's series, unless another capture has the same labels."""
         with self._lock:
             if capture := self._captures.pop(capture_id, None):
                 self._crowded_out.pop(capture_id, None)
-                self._leave(capture.label)
+                self._leave(capture.shown)
                 self._admit_waiting()
 
     def observe_publish(self, seconds: float) -> None:
@@ -112,53 +126,57 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         families = {spec.name: _family(spec) for spec in catalog.CATALOG if spec.type != "histogram"}
-        for spec, key, value in (*self._capture_samples(), *self._daemon_samples()):
+        for owner, (spec, key, value) in self._capture_samples():
+            families[spec.name].add_metric((owner.capture, *key), value)
+            families[spec.name].samples[-1].labels.update(owner.more)
+        for spec, key, value in self._daemon_samples():
             families[spec.name].add_metric(key, value)
         for family in (*families.values(), self._steps(), self._publish_latency(), *self._process.collect()):
             for sample in family.samples:
                 sample.labels.update(self._labels)
             yield family
 
-    def _has_room(self, name: str) -> bool:
-        return name in self._workloads or len(self._workloads) - (OTHER in self._workloads) < MAX_CAPTURES
+    def _has_room(self, owner: Owner) -> bool:
+        return owner in self._workloads or len(self._workloads) - (_CROWD in self._workloads) < MAX_CAPTURES
 
-    def _join(self, label: str) -> Workload:
-        if label not in self._workloads:
-            self._workloads[label] = Workload()
-        self._users[label] += 1
-        return self._workloads[label]
+    def _join(self, owner: Owner) -> Workload:
+        if owner not in self._workloads:
+            self._workloads[owner] = Workload()
+        self._users[owner] += 1
+        return self._workloads[owner]
 
-    def _leave(self, label: str) -> None:
-        self._users[label] -= 1
-        if not self._users[label]:
-            del self._users[label], self._workloads[label]
+    def _leave(self, owner: Owner) -> None:
+        self._users[owner] -= 1
+        if not self._users[owner]:
+            del self._users[owner], self._workloads[owner]
 
     def _admit_waiting(self) -> None:
         """Oldest first, so that a long job gets its own series however many short ones come and go."""
         while self._crowded_out:
             capture_id, capture = next(iter(self._crowded_out.items()))
-            if not self._has_room(capture.name):
+            if not self._has_room(capture.own):
                 return
             del self._crowded_out[capture_id]
-            self._leave(OTHER)
-            capture.label, capture.workload = capture.name, self._join(capture.name)
+            self._leave(_CROWD)
+            capture.shown, capture.workload = capture.own, self._join(capture.own)
 
-    def _capture_samples(self) -> Iterator[Sample]:
+    def _capture_samples(self) -> Iterator[tuple[Owner, Sample]]:
+        """Keys lack their first label, which is the capture."""
         with self._lock:
             workloads = self._workloads.copy()
-            backlogs: dict[str, list[Backlog]] = {label: [] for label in workloads}
-            findings: Counter[Key] = Counter()
+            backlogs: dict[Owner, list[Backlog]] = {owner: [] for owner in workloads}
+            findings: Counter[tuple[Owner, str]] = Counter()
             for capture in self._captures.values():
-                backlogs[capture.label].append(capture.backlog)
+                backlogs[capture.shown].append(capture.backlog)
                 for (rule, _), is_open in capture.findings.copy().items():
-                    findings[capture.label, rule] += is_open
-        for key, count in findings.items():
-            yield catalog.FINDINGS, key, count
-        for label, workload in workloads.items():
-            yield catalog.LAG, (label,), max(backlog.lag_seconds for backlog in backlogs[label])
-            yield catalog.BACKLOG, (label,), sum(backlog.bytes for backlog in backlogs[label])
-            for spec, key, value in workload.samples():
-                yield spec, (label, *key), value
+                    findings[capture.shown, rule] += is_open
+        for (owner, rule), count in findings.items():
+            yield owner, (catalog.FINDINGS, (rule,), count)
+        for owner, workload in workloads.items():
+            yield owner, (catalog.LAG, (), max(backlog.lag_seconds for backlog in backlogs[owner]))
+            yield owner, (catalog.BACKLOG, (), sum(backlog.bytes for backlog in backlogs[owner]))
+            for sample in workload.samples():
+                yield owner, sample
 
     def _daemon_samples(self) -> Iterator[Sample]:
         totals, sink = self._totals, self._sink_stats
@@ -195,11 +213,14 @@ class Metrics(Collector):
         family = HistogramMetricFamily(spec.name, spec.help, labels=spec.labels)
         with self._lock:
             workloads = self._workloads.copy()
-        for label, workload in workloads.items():
+        for owner, workload in workloads.items():
             counts, seconds = workload.steps()
             if any(counts):
                 buckets = list(zip([*map(str, STEP_BUCKETS), "+Inf"], accumulate(counts), strict=True))
-                family.add_metric([label], buckets, seconds)
+                before = len(family.samples)
+                family.add_metric([owner.capture], buckets, seconds)
+                for sample in family.samples[before:]:
+                    sample.labels.update(owner.more)
         return family
 
     def _publish_latency(self) -> Metric:
@@ -208,6 +229,14 @@ class Metrics(Collector):
         buckets = list(zip([*map(str, PUBLISH_BUCKETS), "+Inf"], counts, strict=True))
         spec = catalog.PUBLISH_LATENCY
         return HistogramMetricFamily(spec.name, spec.help, buckets, seconds)
+
+
+def _series_labels(labels: dict[str, str], shared: dict[str, str]) -> tuple[tuple[str, str], ...]:
+    """Prometheus keeps `job` for the scrape, so the job is `job_id`, as in the metrics of `cluster`."""
+    series = {name: value for name, value in labels.items() if name != "job"}
+    if "job" in labels:
+        series["job_id"] = job_of(labels | shared)
+    return tuple(sorted(series.items()))
 
 
 def _family(spec: Spec) -> CounterMetricFamily | GaugeMetricFamily:

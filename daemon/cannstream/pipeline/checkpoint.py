@@ -97,6 +97,8 @@ class Checkpoint:
     # Each analyst's own state.
     analyses: dict[str, bytes] = field(default_factory=dict)
     devices: dict[int, DeviceState] = field(default_factory=dict)
+    # As last found. They are needed to speak of a capture that is gone.
+    labels: dict[str, str] = field(default_factory=dict)
 
     @staticmethod
     def first(name: str, info: CaptureInfo, clock: Clock) -> "Checkpoint":
@@ -107,7 +109,7 @@ class Checkpoint:
         publishing = Publishing(counted_until=max(self.publishing.published, self.publishing.counted_until))
         devices = {number: DeviceState(device.clock, seen=device.seen) for number, device in self.devices.items()}
         first = self.first(self.name, info, self.reading.clock)
-        return replace(first, publishing=publishing, announced=self.announced, devices=devices)
+        return replace(first, publishing=publishing, announced=self.announced, devices=devices, labels=self.labels)
 
 
 def controls_digest(info: CaptureInfo) -> str:

@@ -19,6 +19,7 @@ from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import KafkaError
 
 from cannstream.events.broker import Address, BrokerError, KafkaOptions, connection_arguments, parse_address
+from cannstream.events.labels import job_of
 from cannstream.events.table import Fields
 from cannstream.events.topic import (
     ANSWER_SECONDS,
@@ -161,7 +162,7 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         self._service.cluster.feed(event, time.time())
         labels, group = event.get("labels"), event.get("group")
         if isinstance(group, str):
-            place.groups.add((str(labels.get("job", "")) if isinstance(labels, dict) else "", group))
+            place.groups.add((job_of(labels) if isinstance(labels, dict) else "", group))
             if self._is_shared and key == f"{event.get('node')}/{event.get('capture')}".encode():
                 self._is_shared = False
                 log.warning("this topic is keyed by capture, so each process sees only some ranks; see docs/cluster.md")

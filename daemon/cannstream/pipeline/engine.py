@@ -39,7 +39,7 @@ class Engine:
         self._window_scale = window_scale
         capture_id = saved.capture_id
         self._info, self._saved = info, saved
-        self._outlet = Outlet(delivery, capture_id, saved.name, observe)
+        self._outlet = Outlet(delivery, saved, observe)
         self._panel = Panel(self._outlet, Subject(capture_id, info.rank, info.level), saved.analyses)
         if "run" in self._outlet.types:
             self._outlet.types |= {"task"}

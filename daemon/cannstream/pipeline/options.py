@@ -4,6 +4,8 @@ import socket
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from cannstream.capture.path_pattern import PathPattern
+from cannstream.events.labels import WELL_KNOWN
 from cannstream.events.table import DEFAULT_TYPES
 
 
@@ -17,6 +19,9 @@ class EventOptions:
     types: tuple[str, ...] = DEFAULT_TYPES
     node: str = field(default_factory=socket.gethostname)
     labels: dict[str, str] = field(default_factory=dict)
+    path_patterns: tuple[PathPattern, ...] = ()
+    # The labels that a job's own file may set.
+    labels_file_keys: tuple[str, ...] = WELL_KNOWN
     kafka_cluster_topic: str | None = None
     # These cut the tasks, runs and host calls that are sent. An empty one cuts nothing.
     only_kinds: tuple[str, ...] = ()

@@ -10,9 +10,11 @@ import numpy as np
 from cannstream.associate.evaluate import ACL_CALLS
 from cannstream.capture.records import Ints, Rows
 from cannstream.events.encoding import Encoder
+from cannstream.events.labels import job_of
 from cannstream.events.table import Fields, Table
 from cannstream.findings.analyst import Said, Subject
 from cannstream.metrics.progress import Totals
+from cannstream.pipeline.checkpoint import Checkpoint
 from cannstream.pipeline.options import EventOptions
 from cannstream.pipeline.relay import Relay
 from cannstream.pipeline.revisions import Revisions
@@ -43,15 +45,16 @@ class Delivery:
 class Outlet:
     """The methods that take tables yield after each parcel, so that the caller can wait for room."""
 
-    def __init__(self, delivery: Delivery, capture_id: str, name: str, observe: Observer | None) -> None:
-        options = delivery.options
+    def __init__(self, delivery: Delivery, saved: Checkpoint, observe: Observer | None) -> None:
+        options, capture_id, name = delivery.options, saved.capture_id, saved.name
+        labels = saved.labels | options.labels
         self.totals = delivery.totals
         # What is worked out: metrics count what is not sent, too.
         self.types = frozenset((*options.types, *(_OBSERVED_TYPES if observe else ())))
         self._delivery, self._capture_id, self._observe = delivery, capture_id, observe
-        self._encoder = Encoder(options.encoding, capture_id, options.node, name, options.labels)
+        self._encoder = Encoder(options.encoding, capture_id, options.node, name, labels)
         self._key = f"{options.node}/{name}".encode()
-        topic, job = options.kafka_cluster_topic, options.labels.get("job", "")
+        topic, job = options.kafka_cluster_topic, job_of(labels)
         self._relay = Relay(delivery.sink, topic, job, self._encoder) if topic else None
         self._sent_types = frozenset(options.types)
         self._sieve: Sieve | None = None

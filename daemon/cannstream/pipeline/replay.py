@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from cannstream.capture.discovery import Finder, Location, outermost
@@ -16,6 +17,7 @@ from cannstream.pipeline.checkpoint import Checkpoint
 from cannstream.pipeline.engine import Engine
 from cannstream.pipeline.options import EventOptions, PipelineError
 from cannstream.pipeline.outlet import Delivery
+from cannstream.pipeline.ownership import identified
 from cannstream.pipeline.problems import describe
 from cannstream.pipeline.revisions import Revisions
 from cannstream.sinks.base import Sink, SinkError
@@ -84,8 +86,10 @@ def replay_capture(location: Location, delivery: Delivery) -> Iterator[float]:
             log.warning("%s has no host/data folder, so it has no tasks", location.path)
             return
         clock = read_clock(host, info)
+        info, labels = identified(location, info, delivery.options)
+        first = replace(Checkpoint.first(location.name, info, clock), labels=labels)
         with host.enter("data") as data:
-            engine = Engine(data, info, delivery, Checkpoint.first(location.name, info, clock), window_scale=2)
+            engine = Engine(data, info, delivery, first, window_scale=2)
             with closing(engine):
                 for steps in (engine.start(), engine.read(0, finished=True), engine.catch_up(clock)):
                     yield from (0.0 for _ in steps)

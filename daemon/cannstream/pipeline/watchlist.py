@@ -12,7 +12,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from cannstream.capture.discovery import Location
@@ -25,6 +25,7 @@ from cannstream.pipeline.announcer import Announcer
 from cannstream.pipeline.checkpoint import Checkpoint, controls_digest
 from cannstream.pipeline.options import DaemonOptions
 from cannstream.pipeline.outlet import Delivery, Outlet
+from cannstream.pipeline.ownership import identified
 from cannstream.pipeline.pace import IDLE_BEAT_SECONDS, on_the_beat
 from cannstream.pipeline.problems import describe
 from cannstream.pipeline.saver import Saver
@@ -176,7 +177,7 @@ class Watchlist:
         # A capture made again under the same name has the same id, and speaks for itself.
         others = (entry.capture_id for entry in self._entries.values())
         if saved and "began" in saved.announced and "ended" not in saved.announced and saved.capture_id not in others:
-            outlet = Outlet(self._delivery, saved.capture_id, saved.name, None)
+            outlet = Outlet(self._delivery, saved, None)
             announcer, clock = Announcer(outlet, saved.capture_id, saved.name, saved.announced), saved.reading.clock
             announcer.lost(GONE_BEFORE_ITS_END, clock)
             announcer.ended(clock.at(saved.publishing.published or clock.anchor_stamp), clean=False)
@@ -243,9 +244,10 @@ class Watchlist:
         if "data" not in host.subfolders() or not self._make_room():
             self._set_state(entry, "waiting")
             return
-        saved = saved or Checkpoint.first(entry.location.name, info, read_clock(host, info))
+        info, labels = identified(entry.location, info, self._delivery.options)
+        saved = replace(saved or Checkpoint.first(entry.location.name, info, read_clock(host, info)), labels=labels)
         entry.capture_id = saved.capture_id
-        metrics = self._metrics.open_capture(entry.capture_id, saved.name)
+        metrics = self._metrics.open_capture(entry.capture_id, saved.name, labels)
         self._expiring[entry.capture_id] = time.monotonic() + self._options.metrics_expiry_seconds
         entry.session = Session(host, info, saved, self._delivery, metrics, self._options, self._turnstile)
         entry.saved_at = time.monotonic()

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from cannstream.events.labels import job_of
 from cannstream.events.table import Fields
 from cannstream.findings.cluster import hang
 from cannstream.findings.cluster.describe import ANY_COUNT
@@ -86,7 +87,7 @@ class Cluster:
             self._skipped += 1
             return
         labels = heard.labels or {}
-        key = (labels.get("job", ""), heard.node, heard.id.partition("-")[0])
+        key = (job_of(labels), heard.node, heard.id.partition("-")[0])
         if (member := self._members.get(key)) is None:
             if len(self._members) >= MOST_CAPTURES:
                 self._skipped += 1
