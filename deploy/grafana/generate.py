@@ -19,7 +19,8 @@ def chosen(*labels: str) -> str:
     return ", ".join(f"{label}=~`${{{label}:regex}}`" for label in labels)
 
 
-NODES, CAPTURES, GROUPS = chosen("instance"), chosen("instance", "capture"), chosen("job_id", "group")
+NODES, GROUPS = chosen("instance"), chosen("job_id", "group")
+CAPTURES = chosen("job_id", "pod_name", "instance", "capture")
 
 
 def rate(metric: str, matchers: str, by: str, window: str = "$__rate_interval") -> str:
@@ -333,10 +334,15 @@ def dashboard(name: str, title: str, variables: list[Json], panels: list[Panel])
 def files() -> dict[str, str]:
     job_choice = choice("job_id", "Job", "cannstream_cluster_ranks")
     group_choice = choice("group", "Group", f"cannstream_cluster_ranks{{{chosen('job_id')}}}")
-    capture_choice = choice("capture", "Capture", f"cannstream_lag_seconds{{{NODES}}}")
+    levels = {"job_id": "Job", "pod_name": "Pod", "instance": "Node", "capture": "Capture"}
+    # Each offers only what those before it leave.
+    capture_choices = [
+        choice(label, title, f"cannstream_lag_seconds{{{chosen(*list(levels)[:place])}}}")
+        for place, (label, title) in enumerate(levels.items())
+    ]
     boards = (
         ("cluster", "Cluster", [job_choice, group_choice, WINDOW_CHOICE], CLUSTER),
-        ("job", "Job", [NODE_CHOICE, capture_choice, WINDOW_CHOICE], JOB),
+        ("job", "Job", [*capture_choices, WINDOW_CHOICE], JOB),
         ("daemon", "Daemon", [NODE_CHOICE], DAEMON),
     )
     return {f"{board[0]}.json": json.dumps(dashboard(*board), indent=2) + "\n" for board in boards}

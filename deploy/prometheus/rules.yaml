@@ -72,7 +72,8 @@ groups:
           summary: cannstream on {{ $labels.instance }} is not ready.
           runbook: docs/monitoring.md#cannstreamnotready
       - alert: CannstreamLagging
-        expr: max without (capture) (cannstream_lag_seconds) > 30 unless cannstream_sink_up == 0
+        # A capture's series have labels of their own, so the alert takes the daemon's.
+        expr: cannstream_sink_up * on (job, instance) group_left () max by (job, instance) (cannstream_lag_seconds) > 30
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -77,14 +77,14 @@ tests:
       - {series: 'up{job="node",instance="not ours"}', values: 0x9}
       - {series: 'cannstream_sink_up{instance="stalled"}', values: 0x9}
       - {series: 'cannstream_ready{instance="stalled"}', values: 0x9}
-      - {series: 'cannstream_lag_seconds{instance="stalled",capture="c"}', values: 90x9}
+      - {series: 'cannstream_lag_seconds{instance="stalled",capture="c",namespace="team"}', values: 90x9}
       - {series: 'cannstream_sink_up{instance="unready"}', values: 1x9}
       - {series: 'cannstream_ready{instance="unready"}', values: 0x9}
       - {series: 'cannstream_lag_seconds{instance="unready",capture="c"}', values: 1x9}
       - {series: 'cannstream_sink_up{instance="late"}', values: 1x9}
       - {series: 'cannstream_ready{instance="late"}', values: 1x9}
       - {series: 'cannstream_lag_seconds{instance="late",capture="c"}', values: 45x9}
-      - {series: 'cannstream_lag_seconds{instance="late",capture="d"}', values: 40x9}
+      - {series: 'cannstream_lag_seconds{instance="late",capture="d",namespace="team",pod_name="p"}', values: 40x9}
       - {series: 'cannstream_captures{instance="barred",state="unreadable"}', values: 2x9}
       - {series: 'cannstream_captures{instance="late",state="unreadable"}', values: 0x9}
       - {series: 'cannstream_captures{instance="late",state="open"}', values: 2x9}

@@ -70,6 +70,7 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     stop_job, stop_daemon = asyncio.Event(), asyncio.Event()
     common.on_stop_signal(stop_job.set)
 
+    from cannstream.capture import labels_file
     from cannstream.cli.demo_view import View
     from cannstream.demo.faults import Fault
     from cannstream.demo.job import Job
@@ -90,6 +91,7 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     daemon.metrics.registry.register(ClusterCollector(cluster))
     ranks: int = values["ranks"]
     job = Job(options.watch[0], ranks, device_logs=True, fault=Fault(*values["fault"]) if values["fault"] else None)
+    (options.watch[0] / labels_file.NAME).write_text("pod_name=demo-0\n")
     if values["seconds"]:
         asyncio.get_running_loop().call_later(values["seconds"], stop_job.set)
 

@@ -96,7 +96,7 @@ class Event(Struct, frozen=True, kw_only=True):
     rev: Annotated[int, Meta(ge=0, le=2**63 - 1, description="The revision. For one id, the highest wins.")]
     node: Annotated[str, _doc("The machine's name.")]
     capture: Annotated[str, _doc("The name of the capture's folder.")]
-    labels: Annotated[dict[str, str], _doc("The operator's labels. Absent if there are none.")] = {}
+    labels: Annotated[dict[str, str], _doc("The operator's and the capture's labels. Absent if there are none.")] = {}
     time_ns: Annotated[int, _doc("When it happened, or began, in Unix nanoseconds by the node's clock.")]
     retracted: Annotated[bool, _doc("Present and true on a revision that withdraws its id.")] = False
 

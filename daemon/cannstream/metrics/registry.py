@@ -234,8 +234,8 @@ class Metrics(Collector):
 def _series_labels(labels: dict[str, str], shared: dict[str, str]) -> tuple[tuple[str, str], ...]:
     """Prometheus keeps `job` for the scrape, so the job is `job_id`, as in the metrics of `cluster`."""
     series = {name: value for name, value in labels.items() if name != "job"}
-    if "job" in labels:
-        series["job_id"] = job_of(labels | shared)
+    if labels and "job_id" not in labels | shared and (job := job_of(labels | shared)):
+        series["job_id"] = job
     return tuple(sorted(series.items()))
 
 

@@ -29,6 +29,8 @@ def ownership(location: Location, info: CaptureInfo, options: EventOptions) -> O
     from_path = next(filter(None, matches), {})
     # Also where no pattern fits, or a job could claim any namespace by writing elsewhere.
     taken = {*options.labels, *(name for pattern in options.path_patterns for name in pattern.names)}
+    if "job_id" in taken:
+        taken.add("job")
     open_keys = [key for key in options.labels_file_keys if key not in taken]
     from_file, problems = read_labels(location, open_keys) if open_keys else ({}, [])
     if options.path_patterns and not from_path:
@@ -37,6 +39,8 @@ def ownership(location: Location, info: CaptureInfo, options: EventOptions) -> O
     for name, value in (from_file | from_path).items():
         if len(value) > MAX_VALUE_LENGTH or not value.isprintable():
             problems.append(f"its {name} has control characters, or over {MAX_VALUE_LENGTH} characters")
+        elif name in ("job", "namespace") and "/" in value:
+            problems.append(f"its {name} has a /, which is kept for parting a namespace from a job")
         elif name == "rank" and number_in(value) is None:
             problems.append(f"its rank {value!r} is not a number")
         else:
