@@ -30,6 +30,11 @@ class Health:
         last_turn = self._pulse.last_turn
         return time.monotonic() - (self._started if last_turn is None else last_turn)
 
+    def has_started(self) -> bool:
+        """Whether every main loop has turned. The age of one that has not is the whole time since the start."""
+        since_start = time.monotonic() - self._started
+        return self.turn_age() < since_start
+
     def why_not_alive(self) -> list[str]:
         age = self.turn_age()
         return [f"stalled: the main loop has not turned for {age:.0f} s"] if age >= STALL_SECONDS else []
@@ -39,3 +44,8 @@ class Health:
         if (problem := self._sink_stats.problem) is not None:
             reasons.append(problem)
         return reasons
+
+
+def printable(text: str) -> str:
+    """A reason can quote a job's folder name, and ends up on an operator's terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

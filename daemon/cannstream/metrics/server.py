@@ -10,8 +10,9 @@ from typing import Any, Protocol
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
-from cannstream.metrics.health import Health, SinkFigures
+from cannstream.metrics.health import Health, SinkFigures, printable
 from cannstream.metrics.progress import Pulse
+from cannstream.metrics.systemd import notifying
 
 CLIENT_TIMEOUT_SECONDS = 10
 MAX_CONNECTIONS = 32
@@ -36,7 +37,8 @@ def serve_registry(host: str, port: int, registry: CollectorRegistry, health: He
         thread = threading.Thread(target=server.serve_forever, args=(None,), name="metrics", daemon=True)
         thread.start()
         try:
-            yield server.socket.getsockname()[1]
+            with notifying(health):
+                yield server.socket.getsockname()[1]
         finally:
             # Wakes the thread, which would otherwise have to poll.
             server.socket.shutdown(socket.SHUT_RDWR)
@@ -100,15 +102,10 @@ class _Handler(MetricsHandler):
         self._answer(HTTPStatus.SERVICE_UNAVAILABLE if reasons else HTTPStatus.OK, reasons or ["ok"])
 
     def _answer(self, status: HTTPStatus, lines: list[str]) -> None:
-        body = "".join(f"{_printable(line)}\n" for line in lines).encode()
+        body = "".join(f"{printable(line)}\n" for line in lines).encode()
         self.send_response(status)
         self.send_header("Content-Type", "text/plain; charset=utf-8")
         self.send_header("X-Content-Type-Options", "nosniff")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
-
-
-def _printable(text: str) -> str:
-    """A reason can quote a job's folder name, and ends up on an operator's terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
