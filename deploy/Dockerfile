@@ -1,0 +1,21 @@
+# From the root of the checkout: docker build -f deploy/Dockerfile -t cannstream:0.1.0 .
+ARG BASE=python:3.13-slim
+
+FROM ${BASE} AS build
+COPY pyproject.toml README.md /src/
+COPY daemon /src/daemon
+# Every dependency has wheels for x86-64 and aarch64, so no compiler is needed.
+RUN python -m venv --without-pip /opt/cannstream \
+ && python -m pip --python /opt/cannstream/bin/python install --only-binary :all: --compile /src
+
+FROM ${BASE}
+COPY --from=build /opt/cannstream /opt/cannstream
+# Not CANNSTREAM_STATE_DIR, which would win over a settings file.
+ENV PATH=/opt/cannstream/bin:$PATH XDG_STATE_HOME=/var/lib
+# The base has no bytecode for the standard library, and a read-only container could keep none. Importing writes it.
+RUN python -c "import cannstream.cli, cannstream.pipeline.cluster_topic, cannstream.sinks.kafka, cannstream.workers.commands"
+RUN install -d -m 0700 -o 65532 -g 65532 /var/lib/cannstream
+USER 65532:65532
+EXPOSE 9478 9479
+ENTRYPOINT ["cannstream"]
+CMD ["--help"]
