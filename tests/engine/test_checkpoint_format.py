@@ -6,21 +6,21 @@ from pathlib import Path
 import msgpack
 import pytest
 
+from cannstream.events.table import DEFAULT_TYPES
 from cannstream.pipeline import checkpoint, revisions
 from cannstream.pipeline.checkpoint import CheckpointError
 from cannstream.pipeline.revisions import Revisions
 from support.engine import Live, replayed
-from support.stored import CUT, write_stored_capture
+from support.stored import CUT, write_stored_capture, write_stored_capture_with_runs
 
 # Written by the release that brought each version, part-way through that capture. Never make them again.
-STORED = sorted(Path(__file__).parent.glob("stored/v*.checkpoint"))
 VERSION_1 = Path(__file__).parent / "stored/v1.checkpoint"
+VERSION_1_WITH_RUNS = VERSION_1.with_name("v1-runs.checkpoint")
 
 
-@pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
-def test_a_stored_checkpoint_is_resumed_from(tmp_path, stored):
+def test_a_stored_checkpoint_is_resumed_from(tmp_path):
     path = write_stored_capture(tmp_path)
-    with Live(path, stored.read_bytes()) as live:
+    with Live(path, VERSION_1.read_bytes()) as live:
         live.end()
     cut_ns = live.engine.clock.at(CUT)
     everything = replayed(path).settled("task", "hccl_op")
@@ -31,7 +31,22 @@ def test_a_stored_checkpoint_is_resumed_from(tmp_path, stored):
     assert 0 < len(sent) < len(everything)
 
 
-def test_nothing_in_version_1_is_dropped():
+def test_stored_device_state_analyses_and_labels_are_resumed_from(tmp_path, caplog):
+    path = write_stored_capture_with_runs(tmp_path)
+    with Live(path, VERSION_1_WITH_RUNS.read_bytes(), types=DEFAULT_TYPES) as live:
+        live.end()
+    assert (live.rereads, live.observed["run"], caplog.text) == (0, 79, "")
+    whole = replayed(path, types=DEFAULT_TYPES)
+    for event_type in ("run", "hccl_run", "step"):
+        sent, everything = live.settled(event_type), whole.settled(event_type)
+        assert all(event.pop("labels") == {"job": "stored"} for event in sent)
+        assert sent and sent == everything[-len(sent) :]
+    # Without the saved pattern of launches, steps would be counted from the checkpoint on.
+    assert sent[-1]["index"] > 30
+
+
+@pytest.mark.parametrize("path", [VERSION_1, VERSION_1_WITH_RUNS], ids=lambda path: path.name)
+def test_nothing_in_version_1_is_dropped(path):
     def holds(new, old):
         if isinstance(old, dict):
             return all(holds(new[key], value) for key, value in old.items())
@@ -39,7 +54,7 @@ def test_nothing_in_version_1_is_dropped():
             return len(new) >= len(old) and all(map(holds, new, old))
         return new == old
 
-    stored = VERSION_1.read_bytes()
+    stored = path.read_bytes()
     old, new = (
         msgpack.unpackb(data[9:], use_list=False, strict_map_key=False)
         for data in (stored, checkpoint.dump(checkpoint.load(stored)))

@@ -1,4 +1,4 @@
-"""The capture that the stored checkpoints belong to. Its bytes must never change."""
+"""The captures that the stored checkpoints belong to. Their bytes must never change."""
 
 from cannstream.demo import records as r
 from cannstream.demo.records import TaskType
@@ -25,4 +25,25 @@ def write_stored_capture(folder, halfway=lambda path: None):
             capture.add(
                 r.task_track(at + 60, TaskType.EVENT_RECORD, 1), r.edge(r.MODEL_EXECUTE, at + 90, 3, request=step)
             )
+    return capture.path
+
+
+def write_stored_capture_with_runs(folder, halfway=lambda path: None):
+    """Eager steps of kernels and a collective, with the device's log."""
+    with CaptureWriter(folder / "PROF") as capture:
+        device = capture.device()
+        for task in range(200):
+            at = START + 10_000_000 * (task + 1)
+            if task % 5:
+                name = f"Op{task % 5}"
+                capture.add(r.task_track(at + 2, TaskType.KERNEL_AIVEC, task), r.node_basic_info(at + 1, name, name))
+                capture.add(r.span(r.LAUNCH, at, at + 5, name))
+            else:
+                capture.add(r.task_track(at + 2, TaskType.NOTIFY_WAIT, task), r.span(r.MASTER, at + 1, at + 3, "Wait"))
+                capture.add(r.span(r.LAUNCH, at, at + 5, "hcom_allReduce_"), r.hccl_op_info(at + 5, "world", 8))
+            device.add(r.run(at + 100, at + 900, task))
+            if task == 120:
+                capture.flush_names()
+                device.flush()
+                halfway(capture.path)
     return capture.path
