@@ -27,6 +27,7 @@ EXAMPLES = {
     "types": ("task, API,task,", '["task", "api"]', ("task", "api")),
     "node": ("7", "7", "7"),
     "label": ("zone=a=b", '{zone = "a=b"}', {"zone": "a=b"}),
+    "labels_file_keys": ("job, team", '["job", "team"]', ("job", "team")),
     "settle_ms": ("5", "5", 5),
     "silence_seconds": ("1.5", "1.5", 1.5),
     "metrics_expiry_seconds": ("0", "0", 0),
@@ -95,6 +96,14 @@ def test_no_setting_of_run_goes_unused():
     fields = {field.name for options in (EventOptions, DaemonOptions) for field in dataclasses.fields(options)}
     fields |= {f"kafka_{field.name}" for field in dataclasses.fields(KafkaOptions)}
     assert parse("--watch", "w").keys() == fields | {"sink", "listen", "workers"}
+
+
+def test_doctor_takes_exactly_the_settings_of_run():
+    def described(command):
+        return [(each.opts, each.envvar, each.required, each.help) for each in commands.commands[command].params]
+
+    assert described("doctor") == described("run")
+    assert parse("--watch", "w", command="doctor") == parse("--watch", "w")
 
 
 @pytest.mark.parametrize("command", [name for name in commands.commands if name not in ("trace", "top", "cluster")])

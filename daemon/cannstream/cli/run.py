@@ -12,7 +12,7 @@ import platformdirs
 import uvloop
 
 from cannstream.cli import common
-from cannstream.cli.settings import gather, setting
+from cannstream.cli.settings import gather, setting, together
 from cannstream.cli.terminal import summary
 from cannstream.cli.values import FilePath, Number
 from cannstream.pipeline.options import DaemonOptions, PipelineError
@@ -25,60 +25,65 @@ log = logging.getLogger(__name__)
 _DEFAULTS = DaemonOptions(watch=(), state_dir=Path())
 _YEAR_SECONDS = 365 * 86_400
 
+# `doctor` takes these too.
+settings = together(
+    setting(
+        "--watch",
+        type=FilePath(),
+        metavar="DIR",
+        multiple=True,
+        required=True,
+        help="A folder under which jobs write captures, at any depth. Repeats.",
+    ),
+    setting(
+        "--state-dir",
+        type=FilePath(),
+        metavar="DIR",
+        default=lambda: platformdirs.user_state_path("cannstream"),
+        show_default="the user's state folder",
+        help="Where checkpoints are kept. One daemon to a folder.",
+    ),
+    common.listen_setting("127.0.0.1:9478"),
+    common.sink_setting("-"),
+    common.event_settings,
+    setting(
+        "--settle-ms",
+        type=Number(int, 0, 60_000),
+        default=_DEFAULTS.settle_ms,
+        help="How long a task waits for the records that describe it.",
+    ),
+    setting(
+        "--poll-ms",
+        type=Number(int, 10, 1000),
+        default=_DEFAULTS.poll_ms,
+        help="How long passes between looks at a busy capture.",
+    ),
+    setting(
+        "--silence-seconds",
+        type=Number(float, 0.1, _YEAR_SECONDS),
+        default=_DEFAULTS.silence_seconds,
+        help="How long a capture with no end marker may be silent before it counts as ended.",
+    ),
+    setting(
+        "--metrics-expiry-seconds",
+        type=Number(float, 0, _YEAR_SECONDS),
+        default=_DEFAULTS.metrics_expiry_seconds,
+        help="How long a finished capture's metrics stay.",
+    ),
+    setting(
+        "--drain-seconds",
+        type=Number(float, 0, 3600),
+        default=_DEFAULTS.drain_seconds,
+        help="How long a stop waits for the sink.",
+    ),
+    common.workers_setting,
+    common.kafka_settings,
+    common.general_settings,
+)
+
 
 @click.command()
-@setting(
-    "--watch",
-    type=FilePath(),
-    metavar="DIR",
-    multiple=True,
-    required=True,
-    help="A folder under which jobs write captures, at any depth. Repeats.",
-)
-@setting(
-    "--state-dir",
-    type=FilePath(),
-    metavar="DIR",
-    default=lambda: platformdirs.user_state_path("cannstream"),
-    show_default="the user's state folder",
-    help="Where checkpoints are kept. One daemon to a folder.",
-)
-@common.listen_setting("127.0.0.1:9478")
-@common.sink_setting("-")
-@common.event_settings
-@setting(
-    "--settle-ms",
-    type=Number(int, 0, 60_000),
-    default=_DEFAULTS.settle_ms,
-    help="How long a task waits for the records that describe it.",
-)
-@setting(
-    "--poll-ms",
-    type=Number(int, 10, 1000),
-    default=_DEFAULTS.poll_ms,
-    help="How long passes between looks at a busy capture.",
-)
-@setting(
-    "--silence-seconds",
-    type=Number(float, 0.1, _YEAR_SECONDS),
-    default=_DEFAULTS.silence_seconds,
-    help="How long a capture with no end marker may be silent before it counts as ended.",
-)
-@setting(
-    "--metrics-expiry-seconds",
-    type=Number(float, 0, _YEAR_SECONDS),
-    default=_DEFAULTS.metrics_expiry_seconds,
-    help="How long a finished capture's metrics stay.",
-)
-@setting(
-    "--drain-seconds",
-    type=Number(float, 0, 3600),
-    default=_DEFAULTS.drain_seconds,
-    help="How long a stop waits for the sink.",
-)
-@common.workers_setting
-@common.kafka_settings
-@common.general_settings
+@settings
 def run(**values: Any) -> None:
     """Follow captures while jobs write them.
 

@@ -1,0 +1,52 @@
+"""`cannstream doctor`: checks a node with the settings of `run`."""
+
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from cannstream.cli import common, run
+from cannstream.cli.settings import gather
+from cannstream.cli.terminal import counted, printable
+from cannstream.doctor.result import Result, Status
+from cannstream.events.broker import KafkaOptions
+from cannstream.pipeline.options import DaemonOptions
+from cannstream.sinks.base import SinkError
+
+_MARGIN = " " * 15
+_LONGEST_LINE = 600
+
+
+@click.command()
+@run.settings
+def doctor(**values: Any) -> None:
+    """Check that `run` would work on this node.
+
+    Give it the same settings, and run it as the daemon's user. It changes no file. To each Kafka topic it writes one
+    message, which withdraws an event that never was.
+    """
+    from cannstream.doctor.checks import check_node
+
+    if values["kafka_cluster_topic"]:
+        # Refuses the wrong usage that `run` does. What passes is a Kafka sink, which does nothing until started.
+        with suppress(SinkError):
+            common.chosen_sink(values, append=True)
+    options = gather(DaemonOptions, values), common.event_options(values), gather(KafkaOptions, values, "kafka_")
+    seen: Counter[Status] = Counter()
+    for result in check_node(*options, sink=values["sink"], listen=values["listen"]):
+        seen[result.status] += 1
+        _show(result)
+    verdict = "Not ready" if seen[Status.FAIL] else "Ready"
+    click.echo(f"\n{verdict}: {counted(seen[Status.FAIL], 'failure')}, {counted(seen[Status.WARN], 'warning')}.")
+    if seen[Status.FAIL]:
+        raise click.exceptions.Exit(1)
+
+
+def _show(result: Result) -> None:
+    lines = [f"{result.status:<5} {result.subject:<8} {result.text}", *(_MARGIN + line for line in result.details)]
+    if result.fix:
+        lines.append(f"{_MARGIN}Fix: {result.fix}")
+    for line in map(printable, lines):
+        half = _LONGEST_LINE // 2
+        click.echo(line if len(line) <= _LONGEST_LINE else f"{line[:half]}...{line[-half:]}")

@@ -1,0 +1,179 @@
+"""Checks the watched folders, and the captures under them."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cannstream.capture.device_log import READABLE_PLATFORMS
+from cannstream.capture.devices import device_numbers
+from cannstream.capture.discovery import Finder, Location, outermost
+from cannstream.capture.folder import Folder
+from cannstream.capture.info import CaptureError, CaptureInfo, read_info
+from cannstream.capture.slices import list_slices
+from cannstream.doctor import access
+from cannstream.doctor.result import Result, Status, some
+from cannstream.pipeline.options import EventOptions
+from cannstream.pipeline.ownership import ownership
+
+log = logging.getLogger(__name__)
+
+_CONTROL_FILES = ("info.json", "sample.json", "start_info", "end_info", "host_start.log", "dev_start.log")
+
+
+@dataclass(slots=True)
+class _Inventory:
+    readable: dict[Location, CaptureInfo] = field(default_factory=dict)
+    refused: dict[Path, OSError] = field(default_factory=dict)
+    unusable: list[str] = field(default_factory=list)
+
+
+def check_captures(watch: Sequence[Path], options: EventOptions) -> Iterator[Result]:
+    roots = []
+    for folder in watch:
+        result = _check_root(folder)
+        yield result
+        if result.status is Status.OK:
+            roots.append(folder)
+    if not roots:
+        yield Result(Status.SKIP, "captures", "no watched folder can be read")
+        return
+    found = _Inventory()
+    for root in outermost(roots):
+        _search(root, options, found)
+    yield from _obstacles(found)
+    if found.readable:
+        yield from _contents(found.readable, options)
+        yield from _labels(found.readable, options)
+    elif not (found.refused or found.unusable):
+        fix = "if a job is running, switch its profiling on, with its output under a watched folder (docs/profiling.md)"
+        yield Result(Status.WARN, "captures", "none yet", fix)
+
+
+def _check_root(folder: Path) -> Result:
+    try:
+        # The dot needs the right to enter the folder, which listing alone does not.
+        os.scandir(f"{folder}/.").close()
+    except OSError as error:
+        absent = "create or mount the folder, or correct --watch"
+        fix = access.how_to_read([folder]) if isinstance(error, PermissionError) else absent
+        return Result(Status.FAIL, "watch", access.refusal(folder, error), fix)
+    return Result(Status.OK, "watch", f"{folder} can be read")
+
+
+def _search(root: Path, options: EventOptions, found: _Inventory) -> None:
+    finder = Finder(root)
+    for _ in finder.search():
+        pass
+    for location in sorted({*finder.problems, *finder.captures}, key=lambda each: each.parts):
+        try:
+            if problem := finder.problems.get(location):
+                # The finder keeps only the words.
+                Folder.open(root, *location.parts).close()
+                raise CaptureError(problem)
+            found.readable[location] = _examine(location, options)
+        except CaptureError as error:
+            found.unusable.append(f"{location.path}: {error}")
+        except _Refused as refused:
+            found.refused[refused.path] = refused.error
+        except FileNotFoundError:
+            log.debug("%s went away", location.path)
+        except OSError as error:
+            found.refused[location.path] = error
+
+
+@dataclass
+class _Refused(Exception):
+    path: Path
+    error: OSError
+
+
+def _examine(location: Location, options: EventOptions) -> CaptureInfo:
+    _try_files(location, "host")
+    with location.open_host() as host:
+        info = read_info(host)
+    if "run" in options.types and info.platform in READABLE_PLATFORMS:
+        with Folder.open(location.root, *location.parts) as capture:
+            numbers = device_numbers(capture)
+        for number in numbers:
+            _try_files(location, f"device_{number}")
+    return info
+
+
+def _try_files(location: Location, part: str) -> None:
+    """Opens the control files, the dictionaries and each stream's newest slice. Those may all be yet to come."""
+    for inner in ((part,), (part, "data")):
+        path = here = location.path.joinpath(*inner)
+        try:
+            with Folder.open(location.root, *location.parts, *inner) as folder:
+                for name in _data_files(folder) if inner[-1] == "data" else _control_files(folder):
+                    path = here / name
+                    with suppress(FileNotFoundError):
+                        folder.read(name, 1)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        except OSError as error:
+            raise _Refused(path, error) from None
+
+
+def _control_files(folder: Folder) -> list[str]:
+    return sorted(name for name, _ in folder.entries() if name.rstrip("0123456789").rstrip(".") in _CONTROL_FILES)
+
+
+def _data_files(data: Folder) -> list[str]:
+    listing = list_slices(data)
+    return [*listing.dictionaries, *(f"{name}.slice_{numbers[-1]}" for name, numbers in listing.streams.items())]
+
+
+def _obstacles(found: _Inventory) -> Iterator[Result]:
+    if found.refused:
+        denied = [path for path, error in found.refused.items() if isinstance(error, PermissionError)]
+        fix = access.how_to_read(denied) if denied else "check the file system that holds them"
+        lines = [access.refusal(path, error) for path, error in found.refused.items()]
+        yield Result(Status.FAIL, "captures", f"folders or files that cannot be read: {len(lines):,}", fix, some(lines))
+    if found.unusable:
+        fix = "try again if the job has only just begun; else move them out of the watched folder"
+        text = f"folders that give no events as they are: {len(found.unusable):,}"
+        yield Result(Status.WARN, "captures", text, fix, some(found.unusable))
+
+
+def _contents(captures: dict[Location, CaptureInfo], options: EventOptions) -> Iterator[Result]:
+    levels = Counter("an unknown level" if info.level is None else f"level {info.level}" for info in captures.values())
+    by_level = ", ".join(f"{number:,} at {level}" for level, number in sorted(levels.items()))
+    yield Result(Status.OK, "captures", f"{len(captures):,} readable: {by_level}")
+    if bare := [str(location.path) for location, info in captures.items() if info.level == 0]:
+        text = f"{len(bare):,} at level 0, with no operator types, tensors or details of HCCL transfers"
+        yield Result(Status.WARN, "captures", text, "profile with --task-time=l1, or Level1 in PyTorch", some(bare))
+    hosts_only = [
+        f"{location.path}: platform {'unknown' if info.platform is None else info.platform}"
+        for location, info in captures.items()
+        if info.platform not in READABLE_PLATFORMS
+    ]
+    if hosts_only and "run" in options.types:
+        text = f"{len(hosts_only):,} from chips whose device logs cannot be read, so host events and no device times"
+        fix = "only 910B, A3 and 310B logs can be read; on other chips, leave run out of --types"
+        yield Result(Status.WARN, "captures", text, fix, some(hosts_only))
+
+
+def _labels(captures: dict[Location, CaptureInfo], options: EventOptions) -> Iterator[Result]:
+    sound: list[str] = []
+    faulty: list[str] = []
+    jobless: list[str] = []
+    for location, info in captures.items():
+        owner = ownership(location, info, options)
+        labels = options.labels | owner.labels
+        pairs = " ".join(f"{name}={value}" for name, value in sorted(labels.items()))
+        line = "; ".join([f"{location.path}: {pairs or 'no labels'}", *some(owner.problems)])
+        log.debug("%s", line)
+        (faulty if owner.problems else sound if "job" in labels else jobless).append(line)
+    if sound:
+        yield Result(Status.OK, "labels", f"captures that know their job: {len(sound):,}", details=some(sound))
+    if faulty:
+        fix = "correct --path-pattern, --labels-file-keys or the job's cannstream.labels (docs/labels.md)"
+        yield Result(Status.WARN, "labels", f"captures with labels passed over: {len(faulty):,}", fix, some(faulty))
+    if jobless:
+        fix = "give a --path-pattern with {job}, or have jobs write cannstream.labels (docs/labels.md)"
+        yield Result(Status.WARN, "labels", f"captures whose job nothing names: {len(jobless):,}", fix, some(jobless))
