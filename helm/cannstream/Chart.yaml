@@ -1,0 +1,7 @@
+apiVersion: v2
+name: cannstream
+description: Follows Ascend CANN profiler captures on every node, for Kafka and Prometheus
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+keywords: [ascend, npu, profiling, kafka, prometheus]

@@ -1,0 +1,77 @@
+{{- $part := list . "daemon" -}}
+{{- $byGroups := eq .Values.access.mode "groups" -}}
+{{- if and $byGroups (not .Values.access.groups) -}}
+{{- fail "access.mode is groups, so access.groups must list the group ids of the jobs' users" -}}
+{{- end -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "cannstream.metadata" (list . (include "cannstream.name" .) (dict "app.kubernetes.io/component" "daemon")) | nindent 2 }}
+spec:
+  selector:
+    matchLabels: {{- include "cannstream.componentSelector" $part | nindent 6 }}
+  minReadySeconds: 10
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # The old pod must let go of the state folder first.
+      maxSurge: 0
+      maxUnavailable: {{ toJson .Values.daemon.maxUnavailable }}
+  template:
+    metadata: {{- include "cannstream.podMetadata" $part | nindent 6 }}
+    spec:
+      {{- include "cannstream.podSpec" $part | nindent 6 }}
+      nodeSelector: {{- .Values.daemon.nodeSelector | default (dict "workerselector" "dls-worker-node") | toYaml | nindent 8 }}
+      terminationGracePeriodSeconds: {{ .Values.settings.drain_seconds | default 10 | ceil | add 20 }}
+      {{- if $byGroups }}
+      initContainers:
+        # The kubelet makes the folder for root. Its owner needs no capability to open it to the owner's own group.
+        - name: share-state
+          {{- include "cannstream.image" . | nindent 10 }}
+          command: [install, -d, -m, "0770", -g, "65532", /var/lib/cannstream]
+          {{- include "cannstream.securityContext" (list 0 list) | nindent 10 }}
+          resources: {{- toYaml .Values.daemon.resources | nindent 12 }}
+          volumeMounts:
+            - name: state
+              mountPath: /var/lib/cannstream
+      {{- end }}
+      containers:
+        - name: cannstream
+          args: [run]
+          # Variables and not flags, so that `kubectl exec ... cannstream doctor` has them too.
+          env:
+            - name: CANNSTREAM_CONFIG
+              value: /etc/cannstream/settings.toml
+            - name: CANNSTREAM_NODE
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          {{- include "cannstream.container" $part | nindent 10 }}
+          {{- $capabilities := ternary list (list .Values.access.capability) $byGroups }}
+          {{- include "cannstream.securityContext" (list (include "cannstream.daemonUser" .) $capabilities) | nindent 10 }}
+          volumeMounts:
+            - name: settings
+              mountPath: /etc/cannstream
+              readOnly: true
+            - name: state
+              mountPath: /var/lib/cannstream
+            {{- range $number, $path := .Values.watch }}
+            - name: watch-{{ $number }}
+              mountPath: {{ quote $path }}
+              readOnly: true
+              {{- if semverCompare ">=1.31.0-0" $.Capabilities.KubeVersion.Version }}
+              recursiveReadOnly: IfPossible
+              {{- end }}
+            {{- end }}
+      volumes:
+        {{- include "cannstream.settingsVolume" $part | nindent 8 }}
+        - name: state
+          hostPath:
+            path: {{ printf "%s/%s/%s" .Values.stateHostPath .Release.Namespace .Release.Name | clean | quote }}
+            type: DirectoryOrCreate
+        {{- range $number, $path := .Values.watch }}
+        - name: watch-{{ $number }}
+          hostPath:
+            path: {{ quote $path }}
+            type: DirectoryOrCreate
+        {{- end }}

@@ -1,0 +1,139 @@
+# docs/kubernetes.md is the guide. A key that is not known here fails the install.
+
+image:
+  # Build it from deploy/Dockerfile, and push it where the nodes can pull it.
+  repository: cannstream
+  # Empty means the chart's appVersion.
+  tag: ""
+  # sha256:..., which wins over the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+# Folders of each node under which jobs write captures. Each is mounted read-only, at the same path.
+watch:
+  - /var/profiles
+
+# Checkpoints go in NAMESPACE/RELEASE/UID under this folder of each node.
+stateHostPath: /var/lib/cannstream
+
+# How the daemon gets to read captures that belong to other users.
+access:
+  # capability: user 0, with the one capability below. groups: user 65532, with the groups below and no capability.
+  mode: capability
+  # Or DAC_OVERRIDE. The guide compares them.
+  capability: DAC_READ_SEARCH
+  groups: []
+
+# The daemon's other settings, under their keys in docs/settings.md, such as poll_ms, types or log_level.
+settings:
+  # One for each four busy captures. Each needs up to about 250 MB of daemon.resources.
+  workers: 2
+  # Fits the subPathExpr of deploy/kubernetes/job.yaml.
+  path_pattern:
+    - "{namespace}/{job}/{pod_name}"
+  # Put on every event and series, as in {cluster: west}.
+  label: {}
+
+kafka:
+  # HOST:PORT each. With none, there are metrics but no events, and no cluster Deployment.
+  brokers: []
+  topic: cannstream
+  # Carries what the cluster Deployment reads.
+  clusterTopic: cannstream-ranks
+  # The Secrets below must exist in the release's namespace.
+  tls:
+    # Naming either Secret also turns TLS on.
+    enabled: false
+    # Certificates to trust, in place of the image's.
+    ca:
+      secretName: ""
+      key: ca.crt
+    # For mutual TLS.
+    client:
+      secretName: ""
+      certificateKey: tls.crt
+      privateKeyKey: tls.key
+      # Only if the private key is encrypted.
+      passwordKey: ""
+  sasl:
+    # PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512.
+    mechanism: ""
+    username: ""
+    secretName: ""
+    passwordKey: password
+
+# Where pods serve metrics and probes. Use "::" if pods have IPv6 addresses.
+listenAddress: 0.0.0.0
+
+daemon:
+  port: 9478
+  # Empty means {workerselector: dls-worker-node}, the label that MindCluster gives its NPU nodes.
+  nodeSelector: {}
+  # As in a pod's affinity.nodeAffinity.
+  nodeAffinity: {}
+  tolerations:
+    - operator: Exists
+      effect: NoSchedule
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+  # No CPU limit: a throttled daemon falls behind.
+  resources:
+    requests:
+      cpu: 200m
+      memory: 512Mi
+    limits:
+      memory: 1Gi
+  maxUnavailable: 10%
+
+# Names the rank behind a hang, a straggler or a mismatch. It needs kafka.brokers.
+cluster:
+  enabled: true
+  # More than one need as many partitions in kafka.clusterTopic.
+  replicas: 1
+  # hang_seconds, straggler_ms, kafka_consumer_group. It shares encoding, log_level and kafka_* with the daemon.
+  settings: {}
+  port: 9479
+  nodeSelector: {}
+  nodeAffinity: {}
+  tolerations: []
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+  resources:
+    requests:
+      cpu: 200m
+      memory: 512Mi
+    limits:
+      memory: 1Gi
+
+serviceMonitor:
+  # true, false, or auto: if the cluster has the Prometheus Operator's kind.
+  enabled: auto
+  # What your Prometheus selects by, as in {release: kube-prometheus-stack}.
+  labels: {}
+  interval: 15s
+
+prometheusRule:
+  enabled: auto
+  labels: {}
+
+# A ConfigMap for each dashboard, for Grafana's sidecar to find.
+dashboards:
+  enabled: true
+  # Empty means the release's.
+  namespace: ""
+  labels:
+    grafana_dashboard: "1"
+  annotations: {}
+
+# Lets in only the metrics port, and lets out only DNS and the ports of kafka.brokers.
+networkPolicy:
+  enabled: false
+  # NetworkPolicy peers. An empty list means anyone.
+  metricsFrom: []
+  kafkaTo: []
+  # Further ports that the brokers advertise.
+  kafkaPorts: []
