@@ -19,6 +19,11 @@ class Loss:
     stamps: tuple[int, int] | None = None
 
 
+def deleted_unsent(file: str, size: int = 0, stamps: tuple[int, int] | None = None) -> Loss:
+    detail = "The slice was deleted before its events were sent."
+    return Loss("deleted", f"{file}-unsent", detail, file, size or None, size, stamps)
+
+
 GONE_BEFORE_ITS_END = Loss(
     "deleted",
     "capture",

@@ -18,7 +18,7 @@ from cannstream.capture.device_log import streams_and_tasks
 from cannstream.capture.files import CaptureFiles
 from cannstream.capture.folder import Folder
 from cannstream.capture.info import Clock, max_stamp
-from cannstream.capture.losses import Loss, SliceGone
+from cannstream.capture.losses import Loss, SliceGone, deleted_unsent
 from cannstream.capture.records import LAST_PLACE, NO_ID, SLICE_SHIFT, Ints, Records
 from cannstream.events.table import KEY, Choice, Column, Table
 from cannstream.pipeline.checkpoint import DeviceState
@@ -82,7 +82,7 @@ class Device:
         for stream in self.files.streams.values():
             for file, block in stream.deleted:
                 if block.end > self.sent:
-                    yield Loss("deleted", f"{file}-unsent", "The slice was deleted before its events were sent.", file)
+                    yield deleted_unsent(file)
             stream.deleted.clear()
         yield from self.files.losses
         self.files.losses.clear()

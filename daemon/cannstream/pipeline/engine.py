@@ -11,7 +11,7 @@ from dataclasses import replace
 from cannstream.capture.folder import Folder
 from cannstream.capture.index import Block
 from cannstream.capture.info import CaptureInfo, Clock
-from cannstream.capture.losses import FilledIn, Loss, Rewritten
+from cannstream.capture.losses import FilledIn, Loss, Rewritten, deleted_unsent
 from cannstream.findings.analyst import Status, Subject
 from cannstream.pipeline.announcer import REWRITTEN, Announcer
 from cannstream.pipeline.checkpoint import Checkpoint
@@ -221,7 +221,5 @@ class Engine:
                 self._intake.fold_flips(max(block.first_stamp for _, block in stream.deleted))
             stream.deleted.clear()
             for file, blocks in needed.items():
-                size = sum(block.size for block in blocks) or None
                 stamps = (min(block.first_stamp for block in blocks), max(block.last_stamp for block in blocks))
-                detail = "The slice was deleted before its events were sent."
-                self.files.losses.append(Loss("deleted", f"{file}-unsent", detail, file, size, size or 0, stamps))
+                self.files.losses.append(deleted_unsent(file, sum(block.size for block in blocks), stamps))
