@@ -193,10 +193,10 @@ def test_it_works_within_the_units_filters(unit, manager, tmp_path, kafka):
         url = metrics_url(tracer)
         manager.until("READY=1")
         assert b"process_cpu_seconds_total" in urlopen(url).read()
+        manager.until("STATUS=ready")
         if unit == CLUSTER:
             assert any("reading 1 of" in line for line in tracer.stderr)
         else:
-            manager.until("STATUS=ready")
             assert json.loads(wait_for(lambda: kafka.lines(topic)).splitlines()[0])["labels"] == {
                 "job": "llama",
                 "rank": "3",

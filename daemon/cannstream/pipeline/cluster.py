@@ -29,7 +29,7 @@ TICK_SECONDS = 1.0
 class Service:
     def __init__(self, cluster: Cluster, sink: Sink, encoding: str) -> None:
         self.cluster, self.sink = cluster, sink
-        self.pulse = Pulse()
+        self.pulse = Pulse(problems={})
         self.health: Health | None = None
         self.registry = CollectorRegistry()
         self.registry.register(ClusterCollector(cluster))
