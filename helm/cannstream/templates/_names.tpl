@@ -1,6 +1,8 @@
 {{/* Always holds "cannstream": a Service's name is its scrape job's, and CannstreamDown looks for that word. */}}
 {{- define "cannstream.name" -}}
 {{- $release := .Release.Name | replace "." "-" -}}
+{{- /* A release's name may start with a digit, and a Service's may not. */ -}}
+{{- $release = regexReplaceAll "^[0-9]" $release "r${0}" -}}
 {{- if contains "cannstream" $release -}}
 {{ $release }}
 {{- else -}}
