@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 
 import pytest
@@ -138,7 +139,7 @@ def test_fully_loaded_pods_work_through_kafka(tmp_path, guarded_kafka):
         daemon.until_delivered(2)
 
         def lined_up():
-            assert cluster.metric("cluster_ranks", job_id="research/train") == 2
+            assert cluster.metric("cluster_ranks", job_id="research/train", group="weights") == 2
 
         cluster.eventually(lined_up)
         for pod in (daemon, cluster):
@@ -159,3 +160,20 @@ def test_fully_loaded_pods_work_through_kafka(tmp_path, guarded_kafka):
         daemon.eventually(unready)
         assert daemon.ask("livenessProbe")[0] == 200
         assert daemon.metric("sink_up") == 0
+
+
+@pytest.mark.parametrize("kind", ["DaemonSet", "Deployment"])
+def test_a_wrong_broker_stops_a_rollout(tmp_path, kind):
+    """A pod that was ready for a moment could count as available before its probe had failed often enough."""
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        objects = on_loopback({"kafka": {"brokers": [f"127.0.0.1:{refusing.getsockname()[1]}"]}})
+        with Node(tmp_path).pod(objects, kind) as pod:
+
+            def answered():
+                status, text = pod.ask("readinessProbe")
+                if status == 200:
+                    pytest.fail("it was ready with no broker")
+                assert "Kafka" in text
+
+            pod.eventually(answered, pause=0.01)
