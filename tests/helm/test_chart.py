@@ -1,5 +1,6 @@
 """What the chart renders and what it refuses, with no cluster."""
 
+import copy
 import json
 import re
 import tomllib
@@ -10,7 +11,9 @@ import yaml
 
 from cannstream.cli import commands
 from cannstream.cli.settings import Setting
-from cannstream.cli.values import Number, OneOf
+from cannstream.cli.values import Number, OneOf, Pattern
+from cannstream.events.labels import WELL_KNOWN
+from cannstream.metrics.catalog import RESERVED_LABELS
 from support.kubernetes import CHART, ROOT, helm, loaded, needs, output, render, settings
 
 pytestmark = needs("helm")
@@ -164,11 +167,61 @@ def test_a_wrong_key_or_type_fails_at_any_depth():
         ({"kafka": KAFKA | {"topic": "cannstream-ranks"}}, "kafka.clusterTopic"),
         ({"kafka": KAFKA, "settings": {"types": ["task"]}}, "hccl_op"),
         ({"access": {"mode": "groups"}}, "access.groups"),
+        ({"kafka": {"brokers": ["kafka:90920"]}}, "brokers"),
+        ({"daemon": {"port": 80}}, "port"),
+        ({"watch": ["/opt/"]}, "/opt/cannstream"),
+        ({"watch": ["//"]}, "mounted over"),
+        ({"settings": {"label": {"__zone": "a"}}}, "__zone"),
+        ({"settings": {"label": {"version": "a"}}}, f"as are: {', '.join(sorted(RESERVED_LABELS))}\n"),
+        ({"settings": {"labels_file_keys": ["group"]}}, '"group" is taken'),
+        ({"dashboards": None}, "missing property 'dashboards'"),
     ],
 )
 def test_a_mistake_is_named(values, named):
     result = helm("template", CHART, values=values)
     assert result.returncode and named in result.stderr
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("{job}", "a/{ job }-*/r{rank}/", "{_}/{Team}", "jobs", "{}", "{job}/{pod", "{job}}", "{pod-name}", "{__a}"),
+        *("{job}{rank}", "*{job}", "{job}/**", "{job}/{job}", "{device}"),
+        *(f"{{{name.upper()}}}" for name in WELL_KNOWN),
+    ],
+)
+def test_a_pattern_installs_only_if_the_daemon_takes_it(pattern):
+    result = helm("template", CHART, values={"settings": {"path_pattern": [pattern]}})
+    try:
+        Pattern().parse(pattern)
+    except ValueError:
+        assert result.returncode and re.search("path_pattern|is taken", result.stderr)
+    else:
+        output(result)
+
+
+def test_a_watched_folder_may_lie_beside_the_container_s_own():
+    watch = ["/opt/profiles", "/opt/cann", "/var/log/npu", "/usr/local/Ascend/profiles"]
+    assert settings(render({"watch": watch}))["watch"] == watch
+
+
+def test_a_key_with_nothing_under_it_is_empty():
+    """As a values file has it once the entries are commented out."""
+    shown = {"networkPolicy": {"enabled": True}, "serviceMonitor": {"enabled": True}}
+    for chosen in (shown, shown | {"kafka": KAFKA, "prometheusRule": {"enabled": True}}):
+        values = copy.deepcopy(DEFAULTS)
+        for section, given in chosen.items():
+            values[section] |= given
+        expected = render(values)
+        for path, holder in list(places(values)):
+            if holder[path[-1]] in ({}, []):
+                holder[path[-1]] = None
+        assert render(values) == expected
+
+
+def test_long_release_names_share_no_object():
+    first, second = (render({"kafka": KAFKA}, "x" * 52 + last) for last in "ab")
+    assert first.keys().isdisjoint(second)
 
 
 def test_the_manual_s_values_render():

@@ -5,8 +5,11 @@
 {{- $release = regexReplaceAll "^[0-9]" $release "r${0}" -}}
 {{- if contains "cannstream" $release -}}
 {{ $release }}
+{{- else if le (len $release) 44 -}}
+{{ $release }}-cannstream
 {{- else -}}
-{{ $release | trunc 44 | trimSuffix "-" }}-cannstream
+{{- /* The sum keeps apart two releases that differ only in what is cut off. */ -}}
+{{ $release | trunc 37 }}-{{ sha256sum $release | trunc 6 }}-cannstream
 {{- end -}}
 {{- end }}
 
@@ -28,7 +31,7 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" | 
 name: {{ index . 1 | quote }}
 namespace: {{ $root.Release.Namespace | quote }}
 labels:
-  {{- merge (include "cannstream.labels" $root | fromYaml) (index . 2) | toYaml | nindent 2 }}
+  {{- merge (include "cannstream.labels" $root | fromYaml) (index . 2 | default dict) | toYaml | nindent 2 }}
 {{- end }}
 
 {{/* The parts that run, each with the name of its objects. */}}

@@ -37,9 +37,9 @@ app.kubernetes.io/component: {{ index . 1 }}
 {{- define "cannstream.podMetadata" -}}
 {{- $own := get (index . 0).Values (index . 1) -}}
 labels:
-  {{- merge (include "cannstream.componentSelector" . | fromYaml) $own.podLabels | toYaml | nindent 2 }}
+  {{- merge (include "cannstream.componentSelector" . | fromYaml) ($own.podLabels | default dict) | toYaml | nindent 2 }}
 annotations:
-  {{- merge (dict "checksum/settings" (include "cannstream.settings" . | sha256sum)) $own.podAnnotations | toYaml | nindent 2 }}
+  {{- merge (dict "checksum/settings" (include "cannstream.settings" . | sha256sum)) ($own.podAnnotations | default dict) | toYaml | nindent 2 }}
 {{- end }}
 
 {{- define "cannstream.podSpec" -}}
@@ -92,7 +92,7 @@ readinessProbe:
   httpGet: {path: /readyz, port: metrics}
   periodSeconds: 10
   timeoutSeconds: 5
-resources: {{- toYaml $own.resources | nindent 2 }}
+resources: {{- $own.resources | default dict | toYaml | nindent 2 }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 

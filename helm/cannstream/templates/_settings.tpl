@@ -29,7 +29,7 @@
   {{- end -}}
 {{- else -}}
   {{- $shared := pick $all "encoding" "log_level" "kafka_pack" "kafka_max_message_bytes" -}}
-  {{- $all = merge (deepCopy $values.cluster.settings) $shared -}}
+  {{- $all = merge ($values.cluster.settings | default dict | deepCopy) $shared -}}
   {{- $_ := set $all "source" (print $brokers $kafka.clusterTopic) -}}
 {{- end -}}
 

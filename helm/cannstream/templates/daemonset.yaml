@@ -1,3 +1,4 @@
+{{- include "cannstream.checks" . -}}
 {{- $part := list . "daemon" -}}
 {{- $byGroups := eq .Values.access.mode "groups" -}}
 {{- if and $byGroups (not .Values.access.groups) -}}
@@ -30,7 +31,7 @@ spec:
           {{- include "cannstream.image" . | nindent 10 }}
           command: [install, -d, -m, "0770", -g, "65532", /var/lib/cannstream]
           {{- include "cannstream.securityContext" (list 0 list) | nindent 10 }}
-          resources: {{- toYaml .Values.daemon.resources | nindent 12 }}
+          resources: {{- .Values.daemon.resources | default dict | toYaml | nindent 12 }}
           volumeMounts:
             - name: state
               mountPath: /var/lib/cannstream

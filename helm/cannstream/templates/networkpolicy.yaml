@@ -1,6 +1,6 @@
 {{- if .Values.networkPolicy.enabled -}}
 {{- $ports := list -}}
-{{- range concat .Values.kafka.brokers .Values.networkPolicy.kafkaPorts -}}
+{{- range concat (.Values.kafka.brokers | default list) (.Values.networkPolicy.kafkaPorts | default list) -}}
 {{- $ports = append $ports (ternary (toString . | splitList ":" | last) . (kindIs "string" .) | int) -}}
 {{- end -}}
 apiVersion: networking.k8s.io/v1
