@@ -26,11 +26,11 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.namespace
-            # Under Volcano, the label is volcano.sh/job-name.
+            # Not batch.kubernetes.io/job-name, which came with Kubernetes 1.27. Under Volcano, use volcano.sh/job-name.
             - name: JOB_NAME
               valueFrom:
                 fieldRef:
-                  fieldPath: metadata.labels['batch.kubernetes.io/job-name']
+                  fieldPath: metadata.labels['job-name']
             - name: POD_NAME
               valueFrom:
                 fieldRef:

@@ -96,7 +96,7 @@ def test_install_and_upgrade(server, tmp_path):
 
     output(server.kubectl("create", "--validate=strict", "--namespace", "plain", "--filename", EXAMPLE_JOB))
     job = server.objects("plain", "jobs")["Job", "train"]
-    assert job["spec"]["template"]["metadata"]["labels"]["batch.kubernetes.io/job-name"] == "train"
+    assert job["spec"]["template"]["metadata"]["labels"]["job-name"] == "train"
 
     output(server.helm("uninstall", "cannstream", "--namespace", "plain"))
     assert not server.objects("plain", ALL)

@@ -29,7 +29,7 @@ def run_example_job(node, ranks=1):
     fields = {
         "metadata.namespace": "research",
         "metadata.name": "train-x7k2p",
-        "metadata.labels['batch.kubernetes.io/job-name']": "train",
+        "metadata.labels['job-name']": "train",
     }
     below = re.sub(r"\$\((\w+)\)", lambda name: variables(container, fields)[name[1]], mount["subPathExpr"])
     path = f"{volume['hostPath']['path']}/{below}"
