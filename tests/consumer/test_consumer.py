@@ -187,7 +187,7 @@ def test_the_manual_finds_a_slow_rank_in_real_captures(kafka, tmp_path):
     topic, database = kafka.create_topic(), tmp_path / "events.db"
     job = Job(tmp_path / "profiles" / "team" / "train", 3, device_logs=True, fault=Fault("slow", 1, first_step=4))
     job.stop(job.origin.stamp + 10 * STEP_NS)
-    swaps = {"python": sys.executable, "events.db": str(database), "127.0.0.1:9092": kafka.server, "cann.events": topic}
+    swaps = {"python": sys.executable, "events.db": str(database), "127.0.0.1:9092": kafka.server, "cannstream": topic}
     replay = ("--path-pattern", "{namespace}/{job}", "--types", "run,hccl_op,step", "--sink", kafka.url(topic))
     assert cannstream("replay", tmp_path / "profiles", *replay).returncode == 0
 
