@@ -29,6 +29,12 @@ class GraphError(Exception):
     """A dump cannot be read or analysed. The message is one line for the user."""
 
 
+class CycleError(GraphError):
+    def __init__(self, graph: "Graph", node: "Node") -> None:
+        super().__init__(f"graph {graph.name[:100]!r} has a cycle through {node.name[:100]!r}")
+        self.node = node
+
+
 @dataclass(frozen=True, slots=True)
 class Tensor:
     """As it is stored. A dimension of -1 is unknown, and -2 stands for an unknown rank."""
@@ -264,7 +270,7 @@ class Graph:
                     if not waits[after]:
                         heapq.heappush(ready, (rank(after), places[after], after))
         if len(order) < len(places):
-            raise GraphError(f"graph {self.name[:100]!r} has a cycle through {_on_a_cycle(waits).name[:100]!r}")
+            raise CycleError(self, _on_a_cycle(waits))
         return order
 
     def sort(self) -> None:
