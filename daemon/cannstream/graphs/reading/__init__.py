@@ -1,0 +1,66 @@
+"""Reads a graph dump of any size into the model. Its content tells its format."""
+
+import codecs
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from cannstream.graphs.kinds import OUTPUTS
+from cannstream.graphs.model import Graph, GraphError
+from cannstream.graphs.reading import foreign
+from cannstream.graphs.reading.linking import link
+from cannstream.graphs.reading.scanner import CHUNK_BYTES, Scanner
+from cannstream.graphs.reading.schema import Schema
+from cannstream.graphs.reading.syntax import JSON, TEXT, Parser
+
+_FILE_NAME = re.compile(r"ge_proto_\d+_(?:aclop_)?(?:graph_\d+_)?(.+?)(?:_sub_graph_\d+)?(?: \(\d+\))?(?:\.\w+)*")
+_FIRST_BYTE = re.compile(rb"\s*+(?=(.))", re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True)
+class Dump:
+    root: Graph
+    # `ge_proto`, `graph_def` or `atc_json`.
+    format: str
+    # The compiler's stage, if the file's name tells it.
+    stage: str | None
+    # Sentences for the user, if `root` is less than the whole graph.
+    warnings: tuple[str, ...] = ()
+
+
+def read_dump(path: Path) -> Dump:
+    """Raises `GraphError`, whose message begins with the path."""
+    shown = str(path) if str(path).isprintable() else repr(str(path))
+    named = _FILE_NAME.fullmatch(path.name)
+    try:
+        if path.is_dir():
+            raise GraphError("this is a directory; name a dump in it, such as ge_proto_*_Build.txt")
+        with path.open("rb") as file:
+            return read_stream(file, named[1] if named else None)
+    except OSError as error:
+        raise GraphError(f"{shown}: {error.strerror}") from None
+    except GraphError as error:
+        raise GraphError(f"{shown}: {error}") from None
+
+
+def read_stream(file: BinaryIO, stage: str | None = None, chunk_bytes: int = CHUNK_BYTES) -> Dump:
+    head = file.read(foreign.HEAD_BYTES).removeprefix(codecs.BOM_UTF8)
+    if cause := foreign.refusal(head):
+        raise GraphError(cause)
+    scanner = Scanner(file, head, chunk_bytes)
+    first = scanner.take(_FIRST_BYTE)
+    if scanner.rest() == b"":
+        raise GraphError("the file is empty")
+    is_json = first is not None and first[1] == b"{"
+    schema = Schema(is_json=is_json)
+    definitions, is_bare = Parser(scanner, JSON if is_json else TEXT, schema.payloads).document(schema.document)
+    if not definitions:
+        raise GraphError("there is no `graph` or `op` in it: this is not a graph dump, or it is cut short")
+    if not definitions[0].ops:
+        raise GraphError(f"line {definitions[0].line}: the graph has no operators")
+    # No bracket closes a bare graph, so only this shows a cut between two operators.
+    if is_bare and not is_json and not any(op.node.type in OUTPUTS for op in definitions[0].ops):
+        raise GraphError(f"line {definitions[0].ops[-1].line}: no NetOutput follows, so the dump is cut short")
+    root, warnings = link(definitions)
+    return Dump(root, "atc_json" if is_json else "graph_def" if is_bare else "ge_proto", stage, tuple(warnings))
