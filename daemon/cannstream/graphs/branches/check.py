@@ -1,0 +1,198 @@
+"""Checks the lowered If and Case nodes of an execute graph against the rules of lowering.
+
+The rule for memory: if an output is released outside, every branch hands over exactly one reference with it, and if
+it is not, none does.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+from cannstream.graphs.branches.rules import GUARDED_OUTSIDE, GUARDER_TYPE, control_frame, label, sources_conflict
+from cannstream.graphs.finding import Finding
+from cannstream.graphs.kinds import IFS
+from cannstream.graphs.model import Graph, Node, Port
+from cannstream.graphs.motion.kernels import BRANCHING, guarders_in, input_slot, output_of, subgraphs_of
+
+_FAULTS = {
+    "wrong_frame": "has a control frame that does not fit its branches",
+    "unequal_outputs": "has branches that do not return the same outputs",
+    "leak": "leaks memory",
+    "double_release": "releases a value twice",
+    "early_release": "returns a value that it has released",
+    "missing_identity_addr": "returns a value without the reference that it needs (no IdentityAddr)",
+    "missing_point_from_inputs": "takes an output from different sources with no PointFromInputs",
+}
+_ADVICE = (
+    "The compiler's lowering should not give this. If the job shows wrong results or growing memory, "
+    "report it to the compiler's makers with this dump."
+)
+
+
+class _Fault(NamedTuple):
+    kind: str
+    detail: str
+    culprit: Node | None = None
+
+
+class _Gives(Enum):
+    """What a branch hands over with an output."""
+
+    REFERENCE = auto()
+    NOTHING = auto()
+    # A value that one of its own guarders releases.
+    RELEASED = auto()
+    # The dump does not show it.
+    UNKNOWN = auto()
+
+
+def faults(root: Graph) -> list[Finding]:
+    checker = _Checker(root)
+    # Inner nodes first, since a branch may pass on what one of them hands over.
+    nodes = [node for graph in reversed(list(root.graphs())) for node in graph.ordered() if node.type in BRANCHING]
+    return [finding for node in nodes for finding in _findings(node, list(checker.check(node)))]
+
+
+def _findings(node: Node, found: list[_Fault]) -> Iterator[Finding]:
+    for kind, phrase in _FAULTS.items():
+        if group := [fault for fault in found if fault.kind == kind]:
+            yield Finding(
+                "branch_fault",
+                f"{node.type} {node.name} {phrase}: {group[0].detail}.",
+                _ADVICE,
+                tuple(dict.fromkeys([node.name, *(fault.culprit.name for fault in group if fault.culprit)])),
+                {"fault": kind, "details": [fault.detail for fault in group]},
+            )
+
+
+class _Checker:
+    def __init__(self, root: Graph) -> None:
+        self._guarders = {value: nodes for graph in root.graphs() for value, nodes in guarders_in(graph).items()}
+        self._outputs_read: dict[Node, set[int]] = {}
+        self._returned: set[Port] = set()
+        # Without these marks, a value that lost its guarder looks like one that never had any.
+        self._has_marks = False
+        for node in root.all_nodes():
+            self._has_marks |= GUARDER_TYPE in node.attrs
+            for port in filter(None, node.inputs):
+                self._outputs_read.setdefault(port.node, set()).add(port.output)
+                if node.type == "InnerNetOutput":
+                    self._returned.add(_behind_pointer(port))
+        self._gives: dict[Port, _Gives] = {}
+
+    def check(self, node: Node) -> Iterator[_Fault]:
+        branches = [branch for branch in node.subgraphs[1:] if branch is not None]
+        if problem := _frame_problem(node, len(branches)):
+            yield _Fault("wrong_frame", problem)
+            if not _starts_with_frame(node):
+                return
+        returned = [list(filter(None, output.inputs)) if (output := output_of(each)) else [] for each in branches]
+        counts = [len(values) for values in returned]
+        read = max(self._outputs_read.get(node, ()), default=-1) + 1
+        if len(set(counts)) > 1 or read > min(counts, default=read):
+            yield _Fault("unequal_outputs", f"they return {' and '.join(map(str, counts))} values, and {read} are read")
+            return
+        for branch in branches:
+            yield from self._check_locals(node, branch)
+        gifts = [self._handed_over(values) for values in returned]
+        for slot, values in enumerate(zip(*returned, strict=True)):
+            yield from self._check_references(Port(node, slot), values, [each[slot] for each in gifts])
+            if sources_conflict([_behind_pointer(value) for value in values]):
+                for number, value in enumerate(values):
+                    if value.node.type != "PointFromInputs":
+                        yield _Fault("missing_point_from_inputs", f"output {slot} in {label(node, number)}", value.node)
+
+    def _check_locals(self, owner: Node, branch: Graph) -> Iterator[_Fault]:
+        for node in branch.nodes:
+            if node.type in BRANCHING:
+                continue
+            values = [Port(node, output) for output in self._outputs_read.get(node, ())]
+            outside = self._is_guarded_outside(owner, node)
+            if any(len(self._guarders.get(value, ())) + outside > 1 for value in values):
+                yield _Fault("double_release", f"{node.name} has two guarders", node)
+            if GUARDER_TYPE in node.attrs and not any(v in self._guarders or v in self._returned for v in values):
+                yield _Fault("leak", f"{node.name} is neither released nor returned", node)
+
+    def _is_guarded_outside(self, owner: Node, node: Node) -> bool:
+        if node.type != "InnerData":
+            return False
+        slot = input_slot(node)
+        return bool(node.attrs.get(GUARDED_OUTSIDE)) or (slot is not None and owner.inputs[slot] in self._guarders)
+
+    def _handed_over(self, values: list[Port]) -> list[_Gives]:
+        gifts, seen = [], set()
+        for value in map(_behind_pointer, values):
+            gifts.append(_Gives.NOTHING if value in seen else self._gift(value))
+            seen.add(value)
+        return gifts
+
+    def _gift(self, value: Port) -> _Gives:
+        node = value.node
+        if value in self._guarders:
+            return _Gives.RELEASED
+        if node.type in BRANCHING:
+            return self._gives.get(value, _Gives.UNKNOWN)
+        if node.type == "IdentityAddr":
+            return _Gives.REFERENCE
+        if GUARDER_TYPE in node.attrs:
+            # The mark does not say which output it means.
+            return (
+                _Gives.REFERENCE if len(self._outputs_read[node]) == 1 >= len(node.output_tensors) else _Gives.UNKNOWN
+            )
+        return _Gives.NOTHING if self._has_marks or node.type == "InnerData" else _Gives.UNKNOWN
+
+    def _check_references(self, output: Port, values: tuple[Port, ...], gifts: list[_Gives]) -> Iterator[_Fault]:
+        node, slot = output
+        guarders = self._guarders.get(output, [])
+        owned = _Gives.REFERENCE in gifts
+        self._gives[output] = (
+            _Gives.REFERENCE if owned else _Gives.NOTHING if _Gives.NOTHING in gifts else _Gives.UNKNOWN
+        )
+        if len(guarders) > 1:
+            yield _Fault("double_release", f"output {slot} has {len(guarders)} guarders", guarders[1])
+        if owned and not guarders and output not in self._returned:
+            yield _Fault("leak", f"output {slot} has no guarder")
+        for number, (value, gift) in enumerate(zip(values, gifts, strict=True)):
+            source, where = _behind_pointer(value).node, f"output {slot} in {label(node, number)}"
+            if gift is _Gives.RELEASED:
+                yield _Fault("double_release" if guarders else "early_release", where, source)
+            elif gift is _Gives.NOTHING and (guarders or owned or self._is_guarded_outside(node, source)):
+                yield _Fault("missing_identity_addr", where, source)
+
+
+def _behind_pointer(value: Port) -> Port:
+    node, output = value
+    source = node.inputs[output] if node.type == "PointFromInputs" and output < len(node.inputs) else None
+    return source or value
+
+
+def _starts_with_frame(node: Node) -> bool:
+    return bool(node.subgraphs) and (frame := node.subgraphs[0]) is not None and output_of(frame) is None
+
+
+def _frame_problem(node: Node, branches: int) -> str | None:
+    if not node.inputs or node.inputs[0] is None:
+        return "it has no condition"
+    if not branches or None in node.subgraphs or (node.type in IFS and branches != 2):
+        return "the frame or a branch is missing, or there is one too many"
+    expected, actual = _wiring(control_frame("", branches, str)), _wiring(subgraphs_of(node)[0])
+    if missing := expected - actual:
+        return f"it lacks {next(iter(missing))}"
+    return f"it has an extra {next(iter(extra))}" if (extra := actual - expected) else None
+
+
+def _wiring(frame: Graph) -> Counter[str]:
+    """Its nodes and edges, in words that do not depend on names."""
+
+    def role(node: Node) -> str:
+        key = {"InnerData": "index", "BranchPivot": "branch", "BranchDone": "branch"}.get(node.type)
+        return f"{node.type} {node.attrs.get(key)}" if key else node.type
+
+    parts = Counter(role(node) for node in frame.nodes)
+    for node in frame.nodes:
+        parts.update(f"edge from output {p.output} of {role(p.node)} to {role(node)}" for p in node.inputs if p)
+        parts.update(f"control edge from {role(before)} to {role(node)}" for before in node.controls)
+        if node.type == "SwitchNotify" and node.attrs.get("_request_watcher"):
+            parts["request for a watcher"] += 1
+    return parts

@@ -1,0 +1,104 @@
+"""The operators of a compute graph that give the same result in every run."""
+
+import re
+from collections import Counter
+
+from cannstream.graphs.finding import Finding
+from cannstream.graphs.kinds import INPUTS, OUTPUTS, VIEWS, is_constant, is_launched
+from cannstream.graphs.model import Graph, Node
+from cannstream.graphs.motion.collect import collect
+from cannstream.graphs.motion.effects import has_effects, written_slots
+from cannstream.graphs.motion.kernels import BRANCHING, input_slot
+
+# Their subgraphs get their inputs unchanged, which a loop's do not.
+_CALLS = BRANCHING | {"PartitionedCall", "StatefulPartitionedCall"}
+_CONVERSIONS = VIEWS | {"Cast", "TransData", "TransDataRNN", "Transpose", "TransposeD", "ReFormat", "Permute"}
+_FOLDING_IS_OVER = re.compile(r"(Build|PreRunAfterBuild|ComputeGraphBeforeLowering)(_sub_graph_\d+)?")
+_KINDS = {
+    "conversion": (
+        "the type, layout or shape of constants",
+        "Store these weights in the type and layout that their readers want.",
+    ),
+    "computation": ("values from constants alone", "Compute these once, ahead of time, and store the results."),
+}
+
+
+def constant_operators(root: Graph) -> list[Node]:
+    """Without the constants themselves."""
+    known: dict[Node, None] = {}
+    for graph in root.graphs():
+        written = _written_in(graph)
+        known |= collect(graph, lambda node: _is_start(node, known), lambda node: node in written or _is_stop(node))  # noqa: B023
+    return [node for node in known if not _is_source(node) and node.type != "NoOp"]
+
+
+def _written_in(graph: Graph) -> set[Node]:
+    """The nodes whose output something changes in place, directly or through a view."""
+    pending = [
+        port.node
+        for node in graph.nodes
+        for slot in written_slots(node)
+        if 0 <= slot < len(node.inputs) and (port := node.inputs[slot])
+    ]
+    written = set()
+    while pending:
+        if (node := pending.pop()) not in written:
+            written.add(node)
+            if node.type in VIEWS and node.inputs and node.inputs[0]:
+                pending.append(node.inputs[0].node)
+    return written
+
+
+def _is_source(node: Node) -> bool:
+    return is_constant(node) or node.type == "FileConstant" or node.type in INPUTS
+
+
+def _is_start(node: Node, known: dict[Node, None]) -> bool:
+    owner = node.graph and node.graph.owner
+    if node.type == "Data" and owner and owner.type in _CALLS:
+        slot = input_slot(node, "_parent_node_index")
+        source = None if slot is None else owner.inputs[slot]
+        return source is not None and source.node in known
+    return node.type == "FileConstant" or is_constant(node)
+
+
+def _is_stop(node: Node) -> bool:
+    if node.type in INPUTS and not is_constant(node):
+        # It may seed the walk, but an edge from a constant does not make an input constant.
+        return bool(node.predecessors())
+    if _is_source(node) or node.type == "NoOp":
+        return False
+    return node.type in OUTPUTS or bool(node.subgraphs) or not node.producers() or has_effects(node)
+
+
+def findings(root: Graph, stage: str | None) -> list[Finding]:
+    groups: dict[str, list[Node]] = {kind: [] for kind in _KINDS}
+    for node in constant_operators(root):
+        groups["conversion" if node.type in _CONVERSIONS else "computation"].append(node)
+    return [_finding(kind, nodes, stage) for kind, nodes in groups.items() if nodes]
+
+
+def _finding(kind: str, nodes: list[Node], stage: str | None) -> Finding:
+    what, advice = _KINDS[kind]
+    types = Counter(node.type for node in nodes).most_common()
+    listed = ", ".join(f"{count} {name}" for name, count in types[:4]) + (" and others" if types[4:] else "")
+    evidence = {"kind": kind, "types": dict(types), "stage": stage, "may_still_fold": False}
+    if not _FOLDING_IS_OVER.fullmatch(stage or ""):
+        when = (
+            "is from before the Build stage" if stage else "may be from before the Build stage (its name does not say)"
+        )
+        warning = f"This dump {when}, so the compiler may still fold them: check the Build dump first."
+        advice, evidence = f"{warning} {advice}", evidence | {"may_still_fold": True, "warning": warning}
+    verb = "change" if kind == "conversion" else "compute"
+    subject = f"1 operator {verb}s" if len(nodes) == 1 else f"{len(nodes)} operators {verb}"
+    launched = [node for node in nodes if is_launched(node)]
+    return Finding(
+        "constant_work",
+        f"{subject} {what}, with the same result in every run: {listed}.",
+        advice,
+        tuple(dict.fromkeys(node.name for node in nodes)),
+        evidence,
+        launches=len(launched),
+        bytes=sum(tensor.bytes or 0 for node in launched for tensor in node.output_tensors),
+        saves="all",
+    )

@@ -1,0 +1,83 @@
+"""The kernels of an execute graph, and how values cross between its graphs.
+
+Input i of a node is what the InnerData with `index` i gives in its subgraphs, and output i is input i of the
+subgraph's InnerNetOutput. Init's outputs reach Main and DeInit that way too, by edges in the root.
+"""
+
+from itertools import count
+
+from cannstream.graphs.kinds import CASES, IFS, OUTPUTS, WHILES
+from cannstream.graphs.model import Graph, Node, Port
+
+RELEASED_INPUT = "ReleaseResourceIndex"
+ALLOCATIONS = frozenset(
+    {"AllocMemory", "AllocMemHbm", "AllocMemHost", "AllocBatchHbm"}
+    | {"AllocateFftsMem", "AllocateBatchFftsMems", "AllocFixedFeatureMemory"}
+)
+LAUNCHES = frozenset(
+    {
+        f"{kind}With{how}"
+        for kind in ("LaunchKernel", "LaunchMixKernel", "AtomicLaunchKernel")
+        for how in ("Handle", "Flag")
+    }
+    | {"AicpuLaunchTfKernel", "AicpuLaunchCCKernel", "StarsTaskLaunchKernel", "LaunchHcomKernel"}
+    | {"LaunchFFTSPlusTask", "LaunchFFTSPlusTaskNoCopy", "DavinciModelExecute"}
+    | {"ExecuteOpFunc", "ExecuteOpLaunch", "ExecuteCustomOp"}
+)
+BRANCHING = IFS | CASES
+_FRAMED = BRANCHING | WHILES
+
+
+def input_slot(node: Node, attr: str = "index") -> int | None:
+    """The input of its graph's owner that the node stands for, if the dump names one that exists."""
+    index, owner = node.attrs.get(attr), node.graph and node.graph.owner
+    return index if owner and isinstance(index, int) and 0 <= index < len(owner.inputs) else None
+
+
+def released_by(node: Node) -> Port | None:
+    """The value that a guarder releases. None for any other node."""
+    slot = node.attrs.get(RELEASED_INPUT)
+    return node.inputs[slot] if isinstance(slot, int) and 0 <= slot < len(node.inputs) else None
+
+
+def guarders_in(graph: Graph) -> dict[Port, list[Node]]:
+    guarders: dict[Port, list[Node]] = {}
+    for node in graph.nodes:
+        if value := released_by(node):
+            guarders.setdefault(value, []).append(node)
+    return guarders
+
+
+def inner_data_of(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.type == "InnerData"]
+
+
+def output_of(graph: Graph) -> Node | None:
+    return next((node for node in graph.nodes if node.type in OUTPUTS), None)
+
+
+def subgraphs_of(node: Node) -> list[Graph]:
+    return [graph for graph in node.subgraphs if graph is not None]
+
+
+def is_control_frame(graph: Graph) -> bool:
+    return graph.owner is not None and graph.owner.type in _FRAMED and graph.owner.subgraphs[0] is graph
+
+
+def loop_carried(node: Node) -> int:
+    """How many of its first inputs change from turn to turn: for a While, as many as it has outputs."""
+    if node.type not in WHILES:
+        return 0
+    # The descriptors may be missing, but the body returns as many.
+    returned = [len(output.inputs) for graph in subgraphs_of(node) if (output := output_of(graph))]
+    return max([len(node.output_tensors), *returned])
+
+
+class Names:
+    """Gives out names that no node of a graph has."""
+
+    def __init__(self, root: Graph) -> None:
+        self._taken, self._numbers = {node.name for node in root.all_nodes()}, count()
+
+    def new(self, stem: str) -> str:
+        return next(name for number in self._numbers if (name := f"{stem}_{number}") not in self._taken)

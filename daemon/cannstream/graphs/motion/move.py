@@ -1,0 +1,173 @@
+"""Constant expression motion: what Main computes from constants alone goes to Init, and its guarders to DeInit."""
+
+from dataclasses import dataclass, field
+
+from cannstream.graphs.kinds import CONSTANTS
+from cannstream.graphs.model import Graph, Node, Port, Tensor
+from cannstream.graphs.motion.kernels import (
+    BRANCHING,
+    Names,
+    inner_data_of,
+    input_slot,
+    is_control_frame,
+    loop_carried,
+    output_of,
+    released_by,
+    subgraphs_of,
+)
+from cannstream.graphs.motion.selection import TWIN_TYPES, Selection, Stay, select
+
+
+@dataclass(frozen=True, slots=True)
+class Motion:
+    to_init: list[Node] = field(default_factory=list)
+    to_deinit: list[Node] = field(default_factory=list)
+    stays: list[Stay] = field(default_factory=list)
+
+
+def move_constants(root: Graph) -> Motion:
+    """Changes an execute graph in place. One that lacks the graph of Init, Main or DeInit is left alone."""
+    parts = {node.type: graph for node in root.nodes for graph in subgraphs_of(node)[:1]}
+    motion = Motion()
+    if not {"Init", "Main", "DeInit"} <= parts.keys():
+        return motion
+    mover = _Mover(root, parts["Init"], parts["Main"], parts["DeInit"])
+    graphs = list(parts["Main"].graphs())
+    for graph in graphs:
+        mover.trace_inputs(graph)
+        if not is_control_frame(graph):
+            selection = select(graph, mover.origins)
+            mover.move(graph, selection)
+            motion.to_init.extend(selection.to_init)
+            motion.to_deinit.extend(selection.to_deinit)
+            motion.stays.extend(selection.stays)
+    if motion.to_init:
+        for owner in reversed(dict.fromkeys(_owner(graph) for graph in graphs)):
+            _drop_unused_inputs(owner)
+    return motion
+
+
+class _Mover:
+    def __init__(self, root: Graph, init: Graph, main: Graph, deinit: Graph) -> None:
+        self._init, self._deinit, self._names = init, deinit, Names(root)
+        self._exports = output_of(init) or init.add(Node(self._names.new("InnerNetOutput"), "InnerNetOutput"))
+        # For InnerData and twins, the value in Init that is the same as their first output.
+        self.origins = {node: Port(twin) for node, twin in _twins(init, main).items()}
+        self._last_of_init = [
+            node
+            for node in init.nodes
+            if node is not self._exports
+            and node.type not in CONSTANTS | {"ConstData"}
+            and (not (after := node.successors()) or self._exports in after)
+        ]
+        self._barrier: Node | None = None
+        self._exported: dict[Port, Port] = {}
+        self._carried: dict[Node, int] = {}
+
+    def trace_inputs(self, graph: Graph) -> None:
+        """Needs the enclosing graphs to have been traced and moved."""
+        owner = _owner(graph)
+        if owner not in self._carried:
+            self._carried[owner] = loop_carried(owner)
+        for node in inner_data_of(graph):
+            slot = input_slot(node)
+            if slot is None or slot < self._carried[owner] or not (source := owner.inputs[slot]):
+                continue
+            if source.node in self.origins:
+                self.origins[node] = self._in_init(source)
+            elif source.node is self._init.owner and source.output < len(self._exports.inputs):
+                origin = self._exports.inputs[source.output]
+                if origin:
+                    self.origins[node] = origin
+
+    def move(self, graph: Graph, selection: Selection) -> None:
+        moved, guarders = selection.to_init, selection.to_deinit
+        for group in (moved, guarders):
+            for node in group:
+                self._cut_controls(node, group)
+        for node in moved:
+            if node.type not in CONSTANTS and all(p.type in CONSTANTS or p not in moved for p in node.producers()):
+                self._put_after_init(node)
+            node.set_inputs(port and self._in_init(port) for port in node.inputs)
+            self._init.add(node)
+        for guarder in guarders:
+            self._deinit.add(guarder)
+        passed: dict[tuple[Port, Graph], Port] = {}
+        readers = [use for node in moved for use in node.uses() if use.node not in moved]
+        for reader, slot in [*readers, *((each, slot) for each in guarders for slot in range(len(each.inputs)))]:
+            port, target = reader.inputs[slot], self._deinit if reader in guarders else graph
+            if port and port.node.graph is not target:
+                key = (self._in_init(port), target)
+                if key not in passed:
+                    passed[key] = self._pass_in(*key)
+                reader.set_input(slot, passed[key])
+
+    def _in_init(self, port: Port) -> Port:
+        origin = self.origins.get(port.node)
+        if origin is None:
+            return port
+        return origin if port.node.type == "InnerData" else Port(origin.node, port.output)
+
+    def _cut_controls(self, node: Node, group: dict[Node, None]) -> None:
+        """The order of Init, Main and DeInit takes the place of control edges between them."""
+        for after in node.followers:
+            if after not in group:
+                after.remove_control(node)
+        for before in node.controls:
+            if before not in group:
+                node.remove_control(before)
+                if before in self.origins and not released_by(node):
+                    node.add_control(self.origins[before].node)
+
+    def _put_after_init(self, node: Node) -> None:
+        if not self._last_of_init:
+            return
+        if self._barrier is None:
+            self._barrier = self._init.add(Node(self._names.new("NoOp"), "NoOp"))
+            for before in self._last_of_init:
+                self._barrier.add_control(before)
+        node.add_control(self._barrier)
+
+    def _pass_in(self, value: Port, graph: Graph) -> Port:
+        """Brings a value of Init into a graph, through a new input and InnerData at each level."""
+        if value not in self._exported:
+            init = _owner(self._init)
+            self._exported[value] = Port(init, self._exports.add_input(value))
+            init.output_tensors += [Tensor()] * (len(self._exports.inputs) - len(init.output_tensors))
+        levels = []
+        while graph.owner is not None and graph.owner.graph is not None:
+            levels.append(graph)
+            graph = graph.owner.graph
+        port = self._exported[value]
+        for level in reversed(levels):
+            attrs = {"index": _owner(level).add_input(port)}
+            data = Node(self._names.new("InnerData"), "InnerData", output_tensors=[value.tensor], attrs=attrs)
+            self.origins[level.add(data)], port = value, Port(data)
+        return port
+
+
+def _owner(graph: Graph) -> Node:
+    assert graph.owner is not None
+    return graph.owner
+
+
+def _twins(init: Graph, main: Graph) -> dict[Node, Node]:
+    """A dump does not record the pairs, so the first allocator of each type is taken for the main stream's."""
+    ours, theirs = ({node.type: node for node in reversed(graph.nodes)} for graph in (main, init))
+    return {ours[kind]: theirs[twin] for kind, twin in TWIN_TYPES.items() if kind in ours and twin in theirs}
+
+
+def _drop_unused_inputs(owner: Node) -> None:
+    used: dict[Node, int] = {}
+    for graph in subgraphs_of(owner):
+        for node in inner_data_of(graph):
+            if not node.use_count and not node.followers:
+                graph.remove(node)
+            elif (slot := input_slot(node)) is not None:
+                used[node] = slot
+    fixed = min(len(owner.inputs), 1 if owner.type in BRANCHING else loop_carried(owner))
+    slots = {old: new for new, old in enumerate(sorted({*range(fixed), *used.values()}))}
+    owner.input_tensors = [owner.input_tensors[old] for old in slots if old < len(owner.input_tensors)]
+    owner.set_inputs(owner.inputs[old] for old in slots)
+    for node, old in used.items():
+        node.attrs["index"] = slots[old]
