@@ -6,7 +6,7 @@ from cannstream.graphs.kinds import is_constant
 from cannstream.graphs.model import Node, Payload, Tensor
 from cannstream.graphs.schedule.kernel import UNRANKED, Repeats, plain
 
-_INTEGERS = {"INT32": np.dtype("<i4"), "INT64": np.dtype("<i8")}
+_INTEGERS: dict[str, np.dtype[np.integer]] = {"INT32": np.dtype("<i4"), "INT64": np.dtype("<i8")}
 
 
 def declared_shape(tensor: Tensor) -> Repeats:

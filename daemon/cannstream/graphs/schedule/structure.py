@@ -29,7 +29,7 @@ def schedule_order(kernel: Graph) -> list[Node]:
 
 
 def has_norm_structure(kernel: Graph) -> bool:
-    """Whether some node's inputs have a nearest common ancestor that is no buffer, with a reduce on the way."""
+    """Whether some node's inputs have a nearest common ancestor that is no buffer, and is or leads through a reduce."""
     order = kernel.ordered()
     # Sets of nodes are bit masks over `order`. A node counts among its own ancestors.
     ancestors: dict[Node, int] = {}
@@ -46,7 +46,7 @@ def has_norm_structure(kernel: Graph) -> bool:
                 if reduced >> nearest & 1 and order[nearest].type not in BUFFERS:
                     return True
         ancestors[node] = some | 1 << place
-        behind_reduce[node] = some if node.type in REDUCES else reduced
+        behind_reduce[node] = ancestors[node] if node.type in REDUCES else reduced
     return False
 
 

@@ -39,7 +39,7 @@ def _is_contiguous(load: Node) -> bool | None:
 
 def _tails(nodes: list[Node]) -> list[bool | None]:
     """Scalars, columns and results of a last-axis reduce have no rows to align, so they count only if all are such."""
-    tensors = [node.output_tensor() for node in nodes if node.type not in BUFFERS]
+    tensors = [node.output_tensor() for node in nodes if node.type not in BUFFERS and node.type != "Reshape"]
     rows = [tensor for tensor in tensors if tensor.shape[-1:] not in ((), (1,))]
     return [layouts.is_tail_aligned(tensor) for tensor in rows or tensors]
 
