@@ -55,7 +55,7 @@ def flag(scalar: Scalar) -> bool:
 def dtype(scalar: Scalar) -> str:
     """One that is newer than this table keeps its name or number."""
     word = _word(scalar).upper()
-    if not re.fullmatch(r"\w{1,64}", word, re.ASCII):
+    if not re.fullmatch(r"-?\w{1,64}", word, re.ASCII):
         raise ValueError(f"{word[:40]!r} is not a data type")
     return DTYPES[int(word)] if word.isdigit() and int(word) < len(DTYPES) else word.removeprefix("DT_")
 

@@ -45,9 +45,11 @@ class Scanner:
         return GraphError(f"line {self.line()}: {cause}")
 
     def cut_short(self) -> GraphError:
+        line = self.line()
         if self._ended:
-            self.at = max(self.at, len(self.window.rstrip(b"\0 \t\r\n")))
-        return self.error("the dump is cut short; copy it again, once the job has finished writing it")
+            last = len(self.window.rstrip(b"\0 \t\r\n"))
+            line += self.window.count(b"\n", self.at, last) - self.window.count(b"\n", last, self.at)
+        return GraphError(f"line {line}: the dump is cut short; copy it again, once the job has finished writing it")
 
     def take(self, pattern: re.Pattern[bytes]) -> re.Match[bytes] | None:
         """The pattern must not match a part of a token, as the window's edge may leave one."""

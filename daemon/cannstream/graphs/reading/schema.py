@@ -18,6 +18,13 @@ MAX_TEXT_BYTES = 4096
 _NO_TENSOR = Tensor()
 
 
+class Named(NamedTuple):
+    """An attribute that holds attributes, sorted by key."""
+
+    name: str
+    attrs: tuple[tuple[str, Any], ...]
+
+
 class Op(NamedTuple):
     """A node that is not yet joined to others."""
 
@@ -139,8 +146,8 @@ def _entry(fields: Fields) -> tuple[str, Any]:
     return _last(fields, b"key", ""), _last(fields, b"value", None)
 
 
-def _named_attributes(fields: Fields) -> tuple[str, tuple[tuple[str, Any], ...]]:
-    return _last(fields, b"name", ""), tuple(sorted(dict(fields.get(b"attr", ())).items()))
+def _named_attributes(fields: Fields) -> Named:
+    return Named(_last(fields, b"name", ""), tuple(sorted(dict(fields.get(b"attr", ())).items())))
 
 
 def _shape(fields: Fields) -> tuple[int, ...]:

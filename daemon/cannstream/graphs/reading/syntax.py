@@ -144,19 +144,20 @@ class Parser:
                 values.append(self._message(kind, _CLOSERS[opener], depth + 1))
             return
         scalar: Scalar = scanner.string(quote, self._syntax.adjacent) if quote else word.decode() if word else string
-        if isinstance(kind, Kind):
+        try:
+            if not isinstance(kind, Kind):
+                if kind is not None and scalar != "null":
+                    values.append(kind(scalar))
             # ATC writes a message without fields as null.
-            if scalar != "null":
+            elif scalar == "null":
+                values.append(kind.build({}, scanner.line()) if kind.located else kind.build({}))
+            else:
                 raise ValueError("found a plain value where a message belongs")
-            values.append(kind.build({}, scanner.line()) if kind.located else kind.build({}))
-        elif kind is not None and scalar != "null":
-            try:
-                values.append(kind(scalar))
-            except ValueError:
-                # The half of a word, such as `tr`, that a cut leaves.
-                if scanner.rest() == b"\n":
-                    raise scanner.cut_short() from None
-                raise
+        except ValueError:
+            # The half of a word, such as `tr`, that a cut leaves.
+            if scanner.rest() == b"\n":
+                raise scanner.cut_short() from None
+            raise
 
     def _shared_message(self, kind: Kind, depth: int) -> Any:
         scanner = self._scanner
@@ -181,7 +182,6 @@ class Parser:
         if found == expected:
             return
         if found == END:
-            self._scanner.at -= len(END)
             raise self._scanner.cut_short()
         raise ValueError(f"this {found.decode()!r} closes nothing")
 

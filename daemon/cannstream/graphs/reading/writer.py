@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cannstream.graphs.model import Graph, Node, Payload, Tensor
+from cannstream.graphs.reading.schema import Named
 
 # A protobuf message: a list is a repeated field, and a `str` a bare word.
 Message = dict[str, Any]
@@ -72,9 +73,11 @@ def _entries(attrs: Mapping[str, Any]) -> list[Message]:
 def _attribute(value: Any) -> Message:
     if value is None:
         return {}
+    if isinstance(value, Named):
+        return {"func": _single(value)[1]}
     if not isinstance(value, tuple | list):
         return dict([_single(value)])
-    if value and all(isinstance(row, tuple | list) for row in value):
+    if value and all(type(row) in (tuple, list) for row in value):
         if all(isinstance(number, int) for row in value for number in row):
             return {"list_list_int": {"list_list_i": [{"list_i": list(row)} for row in value]}}
         return {"list_list_float": {"list_list_f": [{"list_f": list(row)} for row in value]}}
@@ -96,6 +99,8 @@ def _single(value: Any) -> tuple[str, Any]:
             return "f", value
         case str():
             return "s", value.encode()
+        case Named():
+            return "na", {"name": value.name.encode(), "attr": _entries(dict(value.attrs))}
         case Tensor():
             return "td", _descriptor(value)
         case Payload():
