@@ -1,0 +1,42 @@
+"""What autofuse would make of a compute graph, and the conversions and expressions that the graph repeats."""
+
+from collections.abc import Iterator
+
+from cannstream.graphs.autofuse.caveats import caveats
+from cannstream.graphs.autofuse.conversions import conversion_findings
+from cannstream.graphs.autofuse.editing import open_graphs
+from cannstream.graphs.autofuse.group_findings import group_findings, no_fusion
+from cannstream.graphs.autofuse.lowering import ARCHITECTURES
+from cannstream.graphs.autofuse.pipeline import is_single_op, prepare
+from cannstream.graphs.autofuse.savings import costs_a_launch, counted, removal
+from cannstream.graphs.finding import Finding
+from cannstream.graphs.kinds import is_execute_graph
+from cannstream.graphs.model import Graph, Node
+
+__all__ = ["ARCHITECTURES", "findings"]
+
+
+def findings(root: Graph, *, architecture: int = 2201) -> list[Finding]:
+    if is_execute_graph(root):
+        why = "this is an execute graph, made long after it runs"
+        return [no_fusion("execute_graph", why, "Give the dump of the stage AfterPrecisionRefine.")]
+    conversions = [finding for graph in open_graphs(root) for finding in conversion_findings(graph)]
+    if is_single_op(root):
+        advice = "It works on models that are compiled as a whole graph."
+        return [no_fusion("single_op", "it skips single-op graphs, and this is one", advice), *conversions]
+    prepared = root.copy()
+    merged = prepare(prepared, strict=False)
+    reported = {name for finding in conversions for name in finding.nodes}
+    return [*group_findings(prepared, architecture, caveats(root)), *conversions, *_repeats(merged, reported)]
+
+
+def _repeats(merged: dict[Node, list[Node]], reported: set[str]) -> Iterator[Finding]:
+    for first, others in merged.items():
+        if nodes := [node for node in others if costs_a_launch(node) and node.name not in reported]:
+            yield removal(
+                "common_subexpression",
+                f"{first.type} {first.name} is computed {counted(len(nodes), 'more time')} from the same inputs.",
+                "The compiler merges these before it fuses. If the Build dump still has them, compute the value once.",
+                nodes,
+                {"type": first.type, "kept": first.name},
+            )

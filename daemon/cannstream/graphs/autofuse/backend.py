@@ -1,0 +1,45 @@
+"""Replacing a fusion group by one AscBackend node, whose subgraph holds the members."""
+
+from cannstream.graphs.autofuse.editing import Names, edges_into
+from cannstream.graphs.autofuse.lowering import KIND_OF
+from cannstream.graphs.model import Graph, Node, Port
+
+MAX_NAME = 140
+
+
+def replace_group(graph: Graph, members: list[Node], names: Names) -> Node:
+    kind = next((kind for node in members if (kind := KIND_OF[node.type]) not in ("elementwise", "view")), "pointwise")
+    name = names.fresh(f"autofuse_{kind}", "".join(f"_{node.type}" for node in members), MAX_NAME)
+    fused = Node(name, "AscBackend", attrs={"_datadump_original_op_names": tuple(node.name for node in members)})
+    body, inside = Graph(f"{name}_body"), set(members)
+    graph.add(fused).add_subgraph(body)
+    feeds: dict[Port, Port] = {}
+    results: dict[Port, Port] = {}
+    for node in members:
+        for slot, port in edges_into(node):
+            if port.node not in inside:
+                if port not in feeds:
+                    attrs = {"_parent_node_index": fused.add_input(port)}
+                    fused.input_tensors.append(port.tensor)
+                    data = Node(names.fresh("fused_input"), "Data", output_tensors=[port.tensor], attrs=attrs)
+                    feeds[port] = Port(body.add(data))
+                node.set_input(slot, feeds[port])
+        for user, slot in node.uses():
+            if user not in inside and (result := user.inputs[slot]):
+                user.set_input(slot, results.setdefault(result, Port(fused, len(results))))
+        _hand_over_controls(node, fused, inside)
+        body.add(node)
+    fused.output_tensors = [port.tensor for port in results]
+    body.add(Node(names.fresh("fused_output"), "NetOutput", results, input_tensors=fused.output_tensors))
+    return fused
+
+
+def _hand_over_controls(node: Node, fused: Node, inside: set[Node]) -> None:
+    for before in node.controls:
+        if before not in inside:
+            node.remove_control(before)
+            fused.add_control(before)
+    for after in node.followers:
+        if after not in inside:
+            after.remove_control(node)
+            after.add_control(fused)

@@ -1,0 +1,147 @@
+"""Findings on fusion groups, or on there being none."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from cannstream.graphs.autofuse.casts import is_marked, remove_casts
+from cannstream.graphs.autofuse.editing import open_graphs
+from cannstream.graphs.autofuse.grouping import Grouping, has_old_control_flow
+from cannstream.graphs.autofuse.lowering import PASS_OF, PASSES, Limits, limits_of
+from cannstream.graphs.autofuse.pipeline import group
+from cannstream.graphs.autofuse.savings import costs_a_launch, counted, intermediates, launches_saved, sizes
+from cannstream.graphs.finding import Finding
+from cannstream.graphs.kinds import OUTPUTS
+from cannstream.graphs.model import Graph, Node
+from cannstream.graphs.schedule import traits_of
+
+
+@dataclass(frozen=True, slots=True)
+class _Group:
+    # Without the marked Casts.
+    members: list[Node]
+    bytes: int
+    unknown_sizes: int
+    ended_by: dict[str, str] | None
+    # The launches that would no longer be saved with each optional pass off, and those saved with all off.
+    passes: dict[str, int]
+    without_passes: int
+
+
+def flags(passes: Iterable[str] = ()) -> str:
+    names = ",".join(passes)
+    return "--enable_autofuse=true" + (f";--autofuse_enable_pass={names}" if names else "")
+
+
+def no_fusion(reason: str, why: str, advice: str, **evidence: Any) -> Finding:
+    return Finding(
+        "no_fusion", f"Autofuse has nothing to gain: {why}.", advice, evidence={"reason": reason, **evidence}
+    )
+
+
+def group_findings(prepared: Graph, architecture: int, caveats: dict[str, str]) -> list[Finding]:
+    """Uses up the prepared graph."""
+    limits, groups = limits_of(architecture), []
+    kept_out: Counter[tuple[str, str]] = Counter()
+    for graph in open_graphs(prepared):
+        grouping, merge = group(graph, limits, PASSES), not has_old_control_flow(graph.nodes)
+        groups += [_measure(nodes, grouping, limits, merge) for nodes in grouping.groups() if launches_saved(nodes)]
+        kept_out.update((node.type, why) for node, why in grouping.obstacles.items() if costs_a_launch(node))
+    if not groups:
+        return [_nothing(kept_out, architecture, caveats)]
+    # So that the traits speak only of the dump's own nodes.
+    remove_casts(prepared)
+    return [_finding(found, architecture, caveats) for found in groups]
+
+
+def _measure(members: list[Node], grouping: Grouping, limits: Limits, merge: bool) -> _Group:
+    def saved_without(*passes: str) -> int:
+        off = {node: "" for node in members if PASS_OF.get(node.type) in passes}
+        if not off:
+            return launches_saved(members)
+        return sum(map(launches_saved, Grouping(members, off, limits, merge=merge).groups()))
+
+    needed = [name for name in PASSES if any(PASS_OF.get(node.type) == name for node in members)]
+    without = saved_without(*needed)
+    return _Group(
+        [node for node in members if not is_marked(node)],
+        *sizes(intermediates(members)),
+        _end(members, grouping),
+        {name: launches_saved(members) - (saved_without(name) if needed[1:] else without) for name in needed},
+        without,
+    )
+
+
+def _end(members: list[Node], grouping: Grouping) -> dict[str, str] | None:
+    """The reader of the latest result that leaves the group; an operator rather than the graph's output."""
+    inside = set(members)
+    exits = [(node, user) for node in reversed(members) for user in node.consumers() if user not in inside]
+    if not exits:
+        return None
+    node, user = min(exits, key=lambda pair: pair[1].type in OUTPUTS)
+    reason = grouping.why_apart(node, user)
+    while is_marked(user) and user.use_count:
+        user = user.consumers()[0]
+        reason = grouping.obstacles.get(user, reason)
+    return {"node": user.name, "type": user.type, "reason": reason}
+
+
+def _finding(found: _Group, architecture: int, caveats: dict[str, str]) -> Finding:
+    members, launches, end = found.members, launches_saved(found.members), found.ended_by
+    types = Counter(node.type for node in members)
+    listed = [name if count == 1 else f"{count} {name}" for name, count in types.items()]
+    summary = (
+        f"{len(members)} operators ({', '.join(listed[:6])}{', ...' if listed[6:] else ''}) could be one kernel, "
+        f"saving at most {counted(launches, 'launch', 'es')}"
+    )
+    if found.bytes:
+        summary += f" and {counted(found.bytes, 'byte')} of intermediates"
+    if found.unknown_sizes:
+        summary += f", plus {counted(found.unknown_sizes, 'intermediate')} of unknown size"
+    advice = [f'Set AUTOFUSE_FLAGS="{flags(found.passes)}".']
+    if found.passes and (found.without_passes or len(found.passes) > 1):
+        adds = "; ".join(f"{name} adds {count}" for name, count in found.passes.items())
+        advice.append(f"{flags()} alone saves {counted(found.without_passes, 'launch', 'es')}; {adds}.")
+    if found.passes.keys() & {"matmul", "conv"}:
+        advice.append("The compiler's ordinary kernel fusion may join these even without autofuse.")
+    if end:
+        advice.append(f"The group ends at {end['type']} {end['node']}: {end['reason']}.")
+    evidence = {
+        "types": [node.type for node in members],
+        "architecture": architecture,
+        "flags": flags(found.passes),
+        "passes": found.passes,
+        "launches_without_passes": found.without_passes,
+        "tensors_of_unknown_size": found.unknown_sizes,
+        "ended_by": end,
+        "caveats": list(caveats),
+        "traits": traits_of(members),
+    }
+    return Finding(
+        "fusion_group",
+        f"{summary}.",
+        " ".join([*advice, *caveats.values()]),
+        tuple(node.name for node in members),
+        evidence,
+        launches=launches,
+        bytes=found.bytes,
+        saves="all_but_longest",
+    )
+
+
+def _nothing(kept_out: Counter[tuple[str, str]], architecture: int, caveats: dict[str, str]) -> Finding:
+    commonest = kept_out.most_common(5)
+    evidence = {
+        "architecture": architecture,
+        "not_lowered": [{"type": name, "count": count, "reason": why} for (name, why), count in commonest],
+        "caveats": list(caveats),
+    }
+    if "already_fused" in caveats:
+        why = "it has already run on this graph, and nothing that it left would fuse"
+        return no_fusion("already_fused", why, "Keep AUTOFUSE_FLAGS as they are.", **evidence)
+    advice = ["No setting of AUTOFUSE_FLAGS would save a launch in this graph."]
+    if commonest:
+        advice.append(f"Left out: {'; '.join(f'{count} {name} ({why})' for (name, why), count in commonest[:3])}.")
+    why = f"no two neighbouring operators can be lowered and fused on architecture {architecture}"
+    return no_fusion("no_neighbours", why, " ".join([*advice, *caveats.values()]), **evidence)
