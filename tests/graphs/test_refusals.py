@@ -57,6 +57,7 @@ REFUSALS = {
     "junk": (second_op("= 3"), "line 3: .*'= 3 }'"),
     "escape": (second_op(r'input: "\q"'), "line 3: .*escape"),
     "wrong-type": (second_op("output_desc { shape { dim: many } }"), "line 3: 'many' is not an integer"),
+    "null-in-a-list": ('{"op": [{"input": [null, "a:0"]}]}', "line 1: 'null' should be a string"),
     "dangling": (second_op('input: "gone:0"'), "line 3: 'b' reads 'gone:0'.*no such operator"),
     "twins": (second_op('name: "a"'), "line 3: .*second operator.*'a'.*line 2"),
     "nameless": (second_op('name: ""'), "line 3: .*no name"),

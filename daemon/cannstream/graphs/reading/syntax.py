@@ -146,7 +146,8 @@ class Parser:
         scalar: Scalar = scanner.string(quote, self._syntax.adjacent) if quote else word.decode() if word else string
         try:
             if not isinstance(kind, Kind):
-                if kind is not None and scalar != "null":
+                # A null field is an absent one, but a list cannot do without an item.
+                if kind is not None and (scalar != "null" or not found[2]):
                     values.append(kind(scalar))
             # ATC writes a message without fields as null.
             elif scalar == "null":
