@@ -43,7 +43,7 @@ def test_no_command_shows_the_commands():
 
 
 def test_start_up_leaves_out_what_only_some_commands_need():
-    heavy = {"rich", "aiokafka", "cannstream.demo"}
+    heavy = {"rich", "aiokafka", "cannstream.demo", "cannstream.graphs"}
     script = f"import sys, cannstream.cli; print(sorted({heavy} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
 

@@ -109,7 +109,7 @@ def test_doctor_takes_exactly_the_settings_of_run():
 @pytest.mark.parametrize("command", [name for name in commands.commands if name not in ("trace", "top", "cluster")])
 def test_the_manuals_file_serves_every_command(command):
     example = re.search(r"```toml\n(.*?)```", MANUAL, re.DOTALL)[1]
-    values = parse(*["p"] * (command == "replay"), toml=example, command=command)
+    values = parse(*["p"] * (command in ("replay", "advise")), toml=example, command=command)
     assert (values["labels"], values["kafka_tls"]) == ({"cluster": "west"}, True)
 
 

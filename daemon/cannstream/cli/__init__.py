@@ -10,7 +10,7 @@ import click
 # NumPy's BLAS, which nothing here uses, would start a spinning thread for each of the node's cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from cannstream.cli import cluster, demo, doctor, replay, run, top, trace
+from cannstream.cli import advise, cluster, demo, doctor, replay, run, top, trace
 from cannstream.cli.terminal import say
 from cannstream.pipeline.options import PipelineError
 from cannstream.sinks.base import SinkError
@@ -21,7 +21,7 @@ FAILED = 1
 
 
 @click.group(
-    commands=[run.run, doctor.doctor, replay.replay, cluster.cluster, demo.demo, trace.trace, top.top],
+    commands=[run.run, doctor.doctor, replay.replay, cluster.cluster, advise.advise, demo.demo, trace.trace, top.top],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="cannstream", message="%(prog)s %(version)s")

@@ -59,6 +59,11 @@ general_settings = together(
 
 _NUMBERS = Several(Number(int, 0, 2**31 - 1))
 
+origin_settings = together(
+    setting("--node", type=Text(), metavar="NAME", help="The node's name in events.  [default: the host name]"),
+    setting("--label", "labels", type=Label(), multiple=True, callback=_labels, help="Put on every event. Repeats."),
+)
+
 event_settings = together(
     setting("--encoding", type=OneOf(("json", "msgpack")), default="json", help="How events are encoded."),
     setting(
@@ -81,8 +86,7 @@ event_settings = together(
         default=1,
         help="Send the tasks, runs and host calls of one step in N.",
     ),
-    setting("--node", type=Text(), metavar="NAME", help="The node's name in events.  [default: the host name]"),
-    setting("--label", "labels", type=Label(), multiple=True, callback=_labels, help="Put on every event. Repeats."),
+    origin_settings,
     setting(
         "--path-pattern",
         "path_patterns",

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import shlex
 import sys
 import tempfile
 import time
@@ -14,7 +15,8 @@ import uvloop
 
 from cannstream.cli import common
 from cannstream.cli.settings import setting
-from cannstream.cli.values import Number, OneOf
+from cannstream.cli.terminal import say
+from cannstream.cli.values import FilePath, Number, OneOf
 from cannstream.pipeline.options import DaemonOptions, PipelineError
 
 log = logging.getLogger(__name__)
@@ -47,6 +49,12 @@ def _placed(kind: str, rank: int | None, ranks: int) -> tuple[str, int | None]:
 @setting("--seconds", type=Number(float, 0, 10**9), default=60, help="How long the job runs. 0 is until stopped.")
 @setting("--ranks", type=Number(int, 2, 16), default=4, help="How many processes the job has.")
 @setting("--fault", type=_FaultAndRank(FAULTS), help="What goes wrong, three seconds in, and on which rank.")
+@setting(
+    "--write-graph",
+    type=FilePath(),
+    metavar="DIR",
+    help="Only write a graph's dump and a matching capture to this folder, for `cannstream advise`.",
+)
 @common.listen_setting("127.0.0.1:0")
 @common.sink_setting(os.devnull)
 @common.event_settings
@@ -58,12 +66,26 @@ def demo(**values: Any) -> None:
     The job writes captures in the profiler's format to a temporary folder, and the daemon reads them as it would any.
     The analysis of `cannstream cluster` runs on the events that are sent.
     """
+    if values["write_graph"]:
+        _write_graph(values["write_graph"])
+        return
     if values["fault"]:
         kind, rank = values["fault"]
         values["fault"] = _placed(kind, rank, values["ranks"])
     values["labels"].setdefault("job", "demo")
     with tempfile.TemporaryDirectory(prefix="cannstream-demo-") as folder:
         uvloop.run(_demo(Path(folder), values))
+
+
+def _write_graph(folder: Path) -> None:
+    from cannstream.demo import graph
+
+    for path in (folder / graph.DUMP, folder / graph.CAPTURE):
+        if os.path.lexists(path):
+            raise PipelineError(f"{path} exists already; give --write-graph another folder")
+    graph.write(folder)
+    command = shlex.join(["cannstream", "advise", str(folder / graph.DUMP), "--profile", str(folder)])
+    say(f"wrote a graph and a capture of {graph.RUNS} runs of it; now try: {command}")
 
 
 async def _demo(folder: Path, values: dict[str, Any]) -> None:

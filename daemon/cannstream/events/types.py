@@ -239,7 +239,9 @@ class FindingEvent(Event, frozen=True, kw_only=True):
     job: Annotated[Name, _doc("The job that the ranks belong to.")] = None
     group: Group = None
     ranks: Annotated[tuple[int, ...], _doc("The ranks to blame, in the group.")] = ()
-    nodes: Annotated[tuple[str, ...], _doc("The names of the nodes concerned.")] = ()
+    nodes: Annotated[
+        tuple[str, ...], _doc("The machines concerned or, in a finding about a graph, its operators by their names.")
+    ] = ()
     device_id: Device = None
 
 

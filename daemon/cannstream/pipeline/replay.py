@@ -59,12 +59,12 @@ async def send(
                         continue
                     next_pause = time.monotonic() + _TURN_SECONDS
                     on_progress((number + fraction) / len(locations))
-                    await (_unless_stalled(sink.room, sink) if sink.full else asyncio.sleep(0))
+                    await (unless_stalled(sink.room, sink) if sink.full else asyncio.sleep(0))
                 totals.captures["finished"] += 1
                 on_progress((number + 1) / len(locations))
             except (CaptureError, OSError, Rewritten) as error:
                 failures.append(f"cannot read {location.path}: {describe(error)}")
-        await _unless_stalled(sink.flush, sink)
+        await unless_stalled(sink.flush, sink)
     finally:
         await sink.close()
     return failures
@@ -122,7 +122,7 @@ def search(paths: Sequence[Path]) -> tuple[list[Location], list[str]]:
     return locations, failures
 
 
-async def _unless_stalled(wait: Callable[[], Awaitable[None]], sink: Sink) -> None:
+async def unless_stalled(wait: Callable[[], Awaitable[None]], sink: Sink) -> None:
     """A slow reader of standard output is waited for. A sink that says what is wrong with it is not, for ever."""
     acknowledged, since = sink.acknowledged, time.monotonic()
     while True:

@@ -1,0 +1,171 @@
+"""`cannstream advise`: what a compiled graph could do without."""
+
+import os
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+import uvloop
+from click.core import ParameterSource
+
+from cannstream.cli import common
+from cannstream.cli.settings import setting
+from cannstream.cli.terminal import counted, printable, say
+from cannstream.cli.values import FilePath, Number, OneOf, SinkTarget
+from cannstream.pipeline.options import EventOptions
+
+if TYPE_CHECKING:
+    from cannstream.events.table import Fields
+    from cannstream.graphs.advisor import Advice
+    from cannstream.graphs.profile import Profile
+
+_STANDARD_OUTPUT = ("-", "/dev/stdout")
+
+
+@click.command()
+@click.argument("dumps", metavar="DUMP...", nargs=-1, required=True, type=FilePath())
+@setting("--profile", type=FilePath(), help="Prices the findings: a capture, a folder of them, or a file of events.")
+@setting(
+    "--architecture", type=OneOf(("2201", "3510", "5102")), default="2201", help="The chip whose fusion limits apply."
+)
+@setting("--top", type=Number(int, 1, 10**9), default=5, help="How many findings of each dump the report shows.")
+@setting("--all", is_flag=True, help="Show every finding, with all its operators.")
+@setting("--json", is_flag=True, help="Print all findings as events, in place of the report.")
+@setting("--dot", type=Number(int, 1, 10**9), help="Print finding N as a Graphviz drawing, in place of the report.")
+@setting(
+    "--sink",
+    type=SinkTarget(),
+    help="Also send all findings as events: to a file, to kafka://HOST:PORT[,HOST:PORT]/TOPIC, or to -.",
+)
+@setting("--encoding", type=OneOf(("json", "msgpack")), default="json", help="How events for the sink are encoded.")
+@common.origin_settings
+@common.kafka_settings
+@common.general_settings
+def advise(dumps: tuple[Path, ...], **values: Any) -> None:
+    """Say which launches a compiled graph could do without.
+
+    Each DUMP is a graph that the Graph Engine, torchair or ATC wrote. A file sink is appended to.
+    """
+    from cannstream.graphs.model import GraphError
+    from cannstream.pipeline.advice import read_profile
+
+    _check(dumps, values)
+    prints_events = values["json"] or values["sink"] in _STANDARD_OUTPUT
+    profile, failures = read_profile(values["profile"]) if values["profile"] else (None, [])
+    for failure in failures:
+        say(f"cannstream: {failure}")
+    events: list[Fields] = []
+    has_failed, has_reported = bool(failures), False
+    for path in dict.fromkeys(dumps):
+        try:
+            advice = _advice(path, profile, int(values["architecture"]))
+        except GraphError as error:
+            say(f"cannstream: {error}")
+            has_failed = True
+            continue
+        if prints_events or values["sink"]:
+            events += _events(advice, path, values)
+        if prints_events or values["dot"]:
+            for warning in advice.warnings:
+                say(f"cannstream: {path}: warning: {warning}")
+        if values["dot"]:
+            _draw(advice, values["dot"])
+        elif not prints_events:
+            _report(advice, path, values, is_first=not has_reported)
+            has_reported = True
+    _send(events, values)
+    if has_failed:
+        sys.exit(1)
+
+
+def _check(dumps: tuple[Path, ...], values: dict[str, Any]) -> None:
+    if values["dot"] and (values["json"] or values["sink"] in _STANDARD_OUTPUT):
+        raise click.UsageError("--dot and the events cannot both have standard output; leave out --json or --sink -")
+    if values["dot"] and len(dumps) > 1:
+        raise click.UsageError("--dot draws a finding of one dump; give only that dump")
+    sink = os.path.expanduser(values["sink"] or "")
+    if os.path.isfile(sink) and any(os.path.exists(path) and path.samefile(sink) for path in dumps):
+        raise click.UsageError("--sink names one of the dumps, which it would spoil")
+    is_typed = click.get_current_context().get_parameter_source("encoding") is ParameterSource.COMMANDLINE
+    if values["encoding"] != "json" and values["json"] and values["sink"] in _STANDARD_OUTPUT:
+        raise click.UsageError("--json prints JSON; leave it out for MessagePack on standard output")
+    if values["encoding"] != "json" and is_typed and not values["sink"]:
+        raise click.UsageError("--encoding is that of the sink; give --sink FILE, or --sink - without --json")
+
+
+def _advice(path: Path, profile: "Profile | None", architecture: int) -> "Advice":
+    from cannstream.graphs import advisor
+    from cannstream.graphs.model import GraphError
+    from cannstream.graphs.reading import read_dump
+
+    if os.path.isdir(path):
+        raise GraphError(_which_file(path))
+    dump = read_dump(path)
+    try:
+        return advisor.advise(dump, profile, architecture=architecture)
+    except GraphError as error:
+        raise GraphError(f"{path}: {error}") from None
+
+
+def _which_file(folder: Path) -> str:
+    """A folder holds the same graph at dozens of stages, and their findings would repeat each other."""
+    patterns = ("ge_proto_*[0-9]_Build.txt", "ge_proto_*.txt")
+    found = [sorted(folder.rglob(pattern)) for pattern in patterns]
+    if found[0]:
+        largest = max(found[0], key=os.path.getsize)
+        return f"{folder} is a folder; give the dumps of the Build stage in it, such as {largest}"
+    if found[1]:
+        return f"{folder} is a folder with no dump of the Build stage; give one of its files, such as {found[1][-1]}"
+    return f"{folder} is a folder with no ge_proto_*.txt in it; give a dump's file, and a capture after --profile"
+
+
+def _report(advice: "Advice", path: Path, values: dict[str, Any], *, is_first: bool) -> None:
+    from cannstream.graphs.report import report
+
+    width = max(40, min(shutil.get_terminal_size().columns, 100)) if sys.stdout.isatty() else 80
+    lines = report(advice, str(path), top=None if values["all"] else values["top"], width=width)
+    _print("\n" * (not is_first) + "\n".join(map(printable, lines)))
+
+
+def _draw(advice: "Advice", place: int) -> None:
+    from cannstream.graphs.drawing import dot
+
+    if place > len(advice.findings):
+        raise click.UsageError(
+            f"--dot names finding {place}, but the dump has {counted(len(advice.findings), 'finding')}"
+        )
+    if not (finding := advice.findings[place - 1].finding).nodes:
+        raise click.UsageError(f"finding {place} is about no operator, so there is nothing to draw")
+    _print(dot(advice.root, finding))
+
+
+def _print(text: str) -> None:
+    data = f"{text}\n".encode(sys.stdout.encoding, "backslashreplace")
+    # A reader that leaves, as `head` does, must not keep the findings from the sink.
+    with suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as output:
+        output.write(data)
+
+
+def _events(advice: "Advice", path: Path, values: dict[str, Any]) -> "list[Fields]":
+    from cannstream.graphs.events import finding_events
+
+    node, time_ns = values["node"] or EventOptions().node, path.stat().st_mtime_ns
+    return list(finding_events(advice, dump=path.name, node=node, labels=values["labels"], time_ns=time_ns))
+
+
+def _send(events: "list[Fields]", values: dict[str, Any]) -> None:
+    from cannstream.pipeline.advice import send_findings
+    from cannstream.pipeline.revisions import Revisions
+
+    revisions = Revisions()
+    events = [event | {"rev": revisions.next()} for event in events]
+    targets = {"-": "json"} if values["json"] and values["sink"] not in _STANDARD_OUTPUT else {}
+    if values["sink"]:
+        targets[values["sink"]] = values["encoding"]
+    for target, encoding in targets.items():
+        sink = common.chosen_sink(values | {"sink": target, "encoding": encoding}, append=True)
+        most_bytes = values["kafka_max_message_bytes"] if target.strip().lower().startswith("kafka:") else None
+        uvloop.run(send_findings(events, sink, encoding, most_bytes))

@@ -1,0 +1,59 @@
+"""Runs every analysis on a dump, and prices and ranks what they find."""
+
+from dataclasses import dataclass
+
+from cannstream.graphs import autofuse, branches, motion
+from cannstream.graphs.join import Join, Match
+from cannstream.graphs.kinds import is_execute_graph
+from cannstream.graphs.model import Graph
+from cannstream.graphs.pricing import Priced, ranked
+from cannstream.graphs.profile import Profile
+from cannstream.graphs.reading import Dump
+
+_BUILT_STAGES = ("Build", "PreRunAfterBuild", "ComputeGraphBeforeLowering")
+
+
+@dataclass(frozen=True, slots=True)
+class Advice:
+    root: Graph
+    stage: str | None
+    is_before_build: bool
+    # The most valuable first.
+    findings: list[Priced]
+    # None without a profile.
+    match: Match | None
+    warnings: list[str]
+
+
+def advise(dump: Dump, profile: Profile | None = None, *, architecture: int = 2201) -> Advice:
+    root, is_execute = dump.root, is_execute_graph(dump.root)
+    join = None if profile is None else Join(root, profile)
+    # A branch that is missing from the profile of another graph, or only inferred to run, tells nothing.
+    measured = join.measured() if join and join.match.runs and not join.is_inferred and not join.is_doubtful else None
+    findings = [] if is_execute else autofuse.findings(root, architecture=architecture)
+    findings = [*findings, *motion.findings(root, dump.stage), *branches.findings(root, measured)]
+    # torchair writes its bare graphs before the compiler has seen them.
+    is_before_build = not is_execute and (dump.format == "graph_def" or dump.stage not in (None, *_BUILT_STAGES))
+    warnings = [
+        "This dump is from before the Build stage, so the compiler may still fold or fuse what is found here. "
+        "Check with the dump of the Build stage."
+    ] * is_before_build
+    warnings += dump.warnings
+    warnings += _profile_warnings(join) if join else []
+    return Advice(root, dump.stage, is_before_build, ranked(findings, join), join.match if join else None, warnings)
+
+
+def _profile_warnings(join: Join) -> list[str]:
+    match, warnings = join.match, []
+    remedy = "Use the dump of the Build stage, and a profile of the same job that began before the model was loaded."
+    if not match.matched_nodes:
+        return [f"No operator of this graph is in the profile, so nothing is priced. {remedy}"]
+    if join.is_doubtful:
+        share = f"{match.matched_nodes:,} of {match.launched_nodes:,}"
+        warnings.append(f"Little of this graph is in the profile ({share} nodes), so prices may be far off. {remedy}")
+    if not match.runs:
+        warnings.append("The profile shows this graph's tasks being launched, but no run of them.")
+    elif not join.is_timed:
+        counted = "Runs are the model's executions, whichever branch was taken. " * join.is_inferred
+        warnings.append(f"The profile has no device times. {counted}Findings are ranked by launches.")
+    return warnings

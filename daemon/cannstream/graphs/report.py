@@ -1,0 +1,127 @@
+"""Advice as plain lines for a terminal."""
+
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+from cannstream.graphs.advisor import Advice
+from cannstream.graphs.finding import Finding
+from cannstream.graphs.join import Match
+from cannstream.graphs.pricing import Priced
+from cannstream.graphs.schedule import describe
+from cannstream.graphs.wording import counted, duration, shortened, size
+
+_FEW_NAMES = 4
+_LONGEST_SENTENCE = 700
+_INDENT = "   "
+
+
+def report(advice: Advice, path: str, *, top: int | None, width: int) -> list[str]:
+    """With no `top`, every finding and every name."""
+
+    def paragraph(text: str, first: str = "", rest: str = "") -> list[str]:
+        text = shortened(text, 10 * len(text) + 5)
+        return textwrap.wrap(text, width, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)
+
+    nodes = counted(sum(1 for _ in advice.root.all_nodes()), "node")
+    stage = f", stage {shortened(advice.stage, 60)}" if advice.stage else ""
+    lines = [shortened(path, width)]
+    lines += paragraph(
+        f"Graph {shortened(advice.root.name, 40)}{stage}: {nodes}, {counted(len(advice.findings), 'finding')}."
+    )
+    lines += paragraph(_matched(advice.match))
+    for warning in advice.warnings:
+        lines += paragraph(f"Warning: {warning}")
+    # For each rule, its last advice and where that was first given.
+    advised: dict[str, tuple[int, list[str]]] = {}
+    for place, priced in enumerate(advice.findings[:top], 1):
+        lines += ["", *paragraph(f"{place}. {priced.finding.rule}{_headline(priced, advice.match)}", "", _INDENT)]
+        lines += paragraph(shortened(priced.finding.summary, _LONGEST_SENTENCE), _INDENT, _INDENT)
+        details = list(_details(priced, advice.match, _FEW_NAMES if top else None))
+        sentences = _sentences(priced.finding, advice)
+        former_place, former = advised.get(priced.finding.rule, (0, []))
+        advised[priced.finding.rule] = (former_place if sentences == former else place), sentences
+        if sentences:
+            text = " ".join(_less_common_end(sentences, former)) or f"As for {former_place}."
+            details.append(("Advice", shortened(text, _LONGEST_SENTENCE)))
+        for title, text in details:
+            lines += paragraph(text, f"{_INDENT}{title + ':':<8}", _INDENT + " " * 8)
+        if setting := _setting(priced.finding):
+            # Never wrapped, so that it can be copied.
+            lines += [f"{_INDENT}Set:    {setting}"] if len(setting) + 11 <= width else [f"{_INDENT}Set:", setting]
+    lines.append("")
+    if top and (rest := Counter(priced.finding.rule for priced in advice.findings[top:])):
+        rules = ", ".join(f"{count:,} {rule}" for rule, count in rest.most_common())
+        lines += paragraph(f"Not shown: {rules}. See --all.")
+    if any(priced.finding.launches or priced.finding.bytes for priced in advice.findings):
+        return lines + paragraph("Savings are ceilings, and findings can overlap, so do not add them up.")
+    return lines + paragraph("These analyses find nothing to save in this graph.")
+
+
+def _matched(match: Match | None) -> str:
+    if match is None:
+        return "No profile, so findings are ranked by launches, then bytes. See --profile."
+    text = f"The profile has {match.matched_nodes:,} of its {counted(match.launched_nodes, 'launched node')}"
+    if match.matched_nodes:
+        text += f", in {counted(match.runs, 'run')}"
+    if match.device_ns is not None and match.profile_ns:
+        share = f"{match.device_ns / match.profile_ns:.0%}"
+        text += f". They take {duration(match.device_ns)}, {share} of the device time of its operators"
+    return text + (f". Figures are the mean of {match.devices:,} devices or captures." if match.devices > 1 else ".")
+
+
+def _headline(priced: Priced, match: Match | None) -> str:
+    finding, price = priced.finding, priced.price
+    savings = [
+        *([duration(price.saved_ns / price.runs)] if price and price.saved_ns and price.runs else []),
+        *([counted(finding.launches, "launch")] if finding.launches else []),
+        *([size(finding.bytes)] if finding.bytes else []),
+    ]
+    return f": saves at most {', '.join(savings)} a run" if savings else ""
+
+
+def _details(priced: Priced, match: Match | None, most_names: int | None) -> Iterator[tuple[str, str]]:
+    finding, price = priced.finding, priced.price
+    if finding.nodes:
+        yield "Nodes", _names(finding.nodes, most_names)
+    if price and price.measured_ns and match and match.device_ns:
+        text = f"{duration(price.measured_ns)} in {counted(price.runs, 'run')}"
+        if price.saved_ns:
+            text += (
+                f"; up to {duration(price.saved_ns)} could go, {price.saved_ns / match.device_ns:.1%} of the graph's"
+            )
+        yield "Time", text
+    elif price:
+        yield "Runs", f"{price.runs:,}"
+    elif finding.nodes and match and match.matched_nodes:
+        yield "Time", "not in the profile"
+    if price and price.shared_with:
+        yield "Shared", f"that includes the work of {_names(price.shared_with, most_names)}, in the same kernel"
+    if (traits := finding.evidence.get("traits")) and (phrases := describe(traits)):
+        yield "Traits", "; ".join(phrases)
+
+
+def _setting(finding: Finding) -> str | None:
+    flags = finding.evidence.get("flags")
+    return f'AUTOFUSE_FLAGS="{flags}"' if flags else None
+
+
+def _sentences(finding: Finding, advice: Advice) -> list[str]:
+    """Its advice, less what the report says elsewhere."""
+    text = finding.advice.replace(f"Set {_setting(finding)}.", "")
+    if advice.is_before_build:
+        text = text.replace(finding.evidence.get("warning", ""), "")
+    return re.split(r"(?<=\.) ", text.strip()) if text.strip() else []
+
+
+def _less_common_end(sentences: list[str], former: list[str]) -> list[str]:
+    """A rule ends each of its findings with the same caveats."""
+    same = takewhile(lambda pair: pair[0] == pair[1], zip(reversed(sentences), reversed(former), strict=False))
+    return sentences[: len(sentences) - len(list(same))]
+
+
+def _names(names: Sequence[str], most: int | None) -> str:
+    listed = ", ".join(shortened(name, 60 if most else 1000) for name in names[:most])
+    return f"{listed} and {len(names) - most:,} more" if most and len(names) > most else listed
