@@ -115,7 +115,7 @@ def _compute(node: Node, values: list[Array]) -> Array | None:
 
 
 def _clipped(x: Array, dtype: np.dtype[Any]) -> Array:
-    """The compiler keeps a constant within the range of a narrower float."""
+    """With `ge.is_weight_clip`, the compiler keeps a constant within the range of a narrower float."""
     if x.dtype.kind == dtype.kind == "f" and dtype.itemsize < x.dtype.itemsize:
         return np.asarray(np.clip(x, np.finfo(dtype).min, np.finfo(dtype).max))
     return x

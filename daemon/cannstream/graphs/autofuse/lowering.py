@@ -119,6 +119,8 @@ def _obstacle(node: Node, limits: Limits, passes: frozenset[str]) -> str | None:
     if kind == "gather" and not limits.any_gather and _gathers_before_last_axis(node):
         return "this architecture fuses a gather only on the last axis"
     loads = loads_of(node)
+    if not loads:
+        return "it has no data input"
     if len(loads) > limits.concat_inputs:
         return f"it has more than {limits.concat_inputs} inputs"
     if any(0 in port.tensor.shape for port in loads) and not any(0 in out.shape for out in node.output_tensors):
