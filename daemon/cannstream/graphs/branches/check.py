@@ -4,16 +4,15 @@ The rule for memory: if an output is released outside, every branch hands over e
 it is not, none does.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from cannstream.graphs.branches.rules import GUARDED_OUTSIDE, GUARDER_TYPE, control_frame, label, sources_conflict
+from cannstream.graphs.branches.frame import frame_problem, starts_with_frame
+from cannstream.graphs.branches.rules import GUARDED_OUTSIDE, GUARDER_TYPE, label, sources_conflict
 from cannstream.graphs.finding import Finding
-from cannstream.graphs.kinds import IFS
 from cannstream.graphs.model import Graph, Node, Port
-from cannstream.graphs.motion.kernels import BRANCHING, guarders_in, input_slot, output_of, subgraphs_of
+from cannstream.graphs.motion.kernels import BRANCHING, guarders_in, input_slot, output_of
 
 _FAULTS = {
     "wrong_frame": "has a control frame that does not fit its branches",
@@ -80,12 +79,24 @@ class _Checker:
                 if node.type == "InnerNetOutput":
                     self._returned.add(_behind_pointer(port))
         self._gives: dict[Port, _Gives] = {}
+        self._addresses = {value for node in root.all_nodes() for value in _operator_addresses(node)}
+        self._spared = self._addresses & self._guarders.keys()
+        for value in self._spared:
+            self._discount_spare_guarder(value)
+
+    def _discount_spare_guarder(self, value: Port) -> None:
+        """The compiler gives each address that an operator returns a FreeMemory, even if it has one already."""
+        guarders = self._guarders[value]
+        if spare := [guarder for guarder in guarders if guarder.type == "FreeMemory"]:
+            guarders.remove(spare[-1])
+        if not guarders:
+            del self._guarders[value]
 
     def check(self, node: Node) -> Iterator[_Fault]:
         branches = [branch for branch in node.subgraphs[1:] if branch is not None]
-        if problem := _frame_problem(node, len(branches)):
+        if problem := frame_problem(node, len(branches)):
             yield _Fault("wrong_frame", problem)
-            if not _starts_with_frame(node):
+            if not starts_with_frame(node):
                 return
         returned = [list(filter(None, output.inputs)) if (output := output_of(each)) else [] for each in branches]
         counts = [len(values) for values in returned]
@@ -118,7 +129,9 @@ class _Checker:
         if node.type != "InnerData":
             return False
         slot = input_slot(node)
-        return bool(node.attrs.get(GUARDED_OUTSIDE)) or (slot is not None and owner.inputs[slot] in self._guarders)
+        # An operator's own inputs get their InnerData another way, so there only the mark counts.
+        unmarked = slot is not None and not _is_operator(owner) and owner.inputs[slot] in self._guarders
+        return unmarked or bool(node.attrs.get(GUARDED_OUTSIDE))
 
     def _handed_over(self, values: list[Port]) -> list[_Gives]:
         gifts, seen = [], set()
@@ -146,12 +159,13 @@ class _Checker:
         node, slot = output
         guarders = self._guarders.get(output, [])
         owned = _Gives.REFERENCE in gifts
-        self._gives[output] = (
-            _Gives.REFERENCE if owned else _Gives.NOTHING if _Gives.NOTHING in gifts else _Gives.UNKNOWN
-        )
+        if owned:
+            self._gives[output] = _Gives.REFERENCE
+        elif _Gives.NOTHING in gifts and output not in self._addresses:
+            self._gives[output] = _Gives.NOTHING
         if len(guarders) > 1:
             yield _Fault("double_release", f"output {slot} has {len(guarders)} guarders", guarders[1])
-        if owned and not guarders and output not in self._returned:
+        if owned and not guarders and output not in self._returned and output not in self._spared:
             yield _Fault("leak", f"output {slot} has no guarder")
         for number, (value, gift) in enumerate(zip(values, gifts, strict=True)):
             source, where = _behind_pointer(value).node, f"output {slot} in {label(node, number)}"
@@ -161,38 +175,22 @@ class _Checker:
                 yield _Fault("missing_identity_addr", where, source)
 
 
+def _is_operator(node: Node) -> bool:
+    """Whether it stands for an If or Case of the compute graph, and is not one that the compiler made up."""
+    condition = node.inputs[0] if node.type in BRANCHING and node.inputs else None
+    if condition and condition.node.type == "InnerData":
+        # Constant motion may have taken the kernel that would tell.
+        return "ComputeNodeIndex" in node.attrs
+    return condition is not None and condition.node.type in ("GenIndexForIf", "GenIndexForCase")
+
+
+def _operator_addresses(node: Node) -> list[Port]:
+    """An operator's outputs are the shapes of its tensors, then their addresses."""
+    count = len(node.output_tensors) if _is_operator(node) else 0
+    return [Port(node, output) for output in range(count // 2, count)]
+
+
 def _behind_pointer(value: Port) -> Port:
     node, output = value
     source = node.inputs[output] if node.type == "PointFromInputs" and output < len(node.inputs) else None
     return source or value
-
-
-def _starts_with_frame(node: Node) -> bool:
-    return bool(node.subgraphs) and (frame := node.subgraphs[0]) is not None and output_of(frame) is None
-
-
-def _frame_problem(node: Node, branches: int) -> str | None:
-    if not node.inputs or node.inputs[0] is None:
-        return "it has no condition"
-    if not branches or None in node.subgraphs or (node.type in IFS and branches != 2):
-        return "the frame or a branch is missing, or there is one too many"
-    expected, actual = _wiring(control_frame("", branches, str)), _wiring(subgraphs_of(node)[0])
-    if missing := expected - actual:
-        return f"it lacks {next(iter(missing))}"
-    return f"it has an extra {next(iter(extra))}" if (extra := actual - expected) else None
-
-
-def _wiring(frame: Graph) -> Counter[str]:
-    """Its nodes and edges, in words that do not depend on names."""
-
-    def role(node: Node) -> str:
-        key = {"InnerData": "index", "BranchPivot": "branch", "BranchDone": "branch"}.get(node.type)
-        return f"{node.type} {node.attrs.get(key)}" if key else node.type
-
-    parts = Counter(role(node) for node in frame.nodes)
-    for node in frame.nodes:
-        parts.update(f"edge from output {p.output} of {role(p.node)} to {role(node)}" for p in node.inputs if p)
-        parts.update(f"control edge from {role(before)} to {role(node)}" for before in node.controls)
-        if node.type == "SwitchNotify" and node.attrs.get("_request_watcher"):
-            parts["request for a watcher"] += 1
-    return parts

@@ -114,9 +114,10 @@ def costs(root: Graph, measured: Mapping[str, Measured] | None) -> list[Finding]
 
 
 def _unmeasured(title: str, nodes: tuple[str, ...], tallies: dict[str, _Tally], *, profiled: bool) -> Finding:
+    counts = _listed([f"{name} {each.launches}" for name, each in tallies.items()])
     return Finding(
         "branches",
-        f"Launches in the branches of {title}: {_listed([f'{name} {each.launches}' for name, each in tallies.items()])}.",
+        f"Launches in the branches of {title}: {counts}.",
         "The profile shows nothing of it: it did not run, or the names differ."
         if profiled
         else "Give a profile to see which branches are taken, and what they cost.",

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cannstream.graphs.branches.rules import GUARDED_OUTSIDE, GUARDER_TYPE, control_frame, label, sources_conflict
+from cannstream.graphs.branches.frame import control_frame
+from cannstream.graphs.branches.rules import GUARDED_OUTSIDE, GUARDER_TYPE, label, sources_conflict
 from cannstream.graphs.kinds import IFS, OUTPUTS
 from cannstream.graphs.model import Graph, GraphError, Node, Port, Tensor
 from cannstream.graphs.motion.kernels import (
@@ -55,14 +56,14 @@ def _describe_inputs(node: Node, guards: dict[Port, str]) -> None:
     for graph in subgraphs_of(node):
         for data in inner_data_of(graph):
             slot = input_slot(data)
-            if slot is None or slot < carried or not (source := node.inputs[slot]) or _has_no_values(data):
+            if slot is None or slot < carried or not (source := node.inputs[slot]) or _is_in_frame(data):
                 continue
             data.output_tensors = [source.tensor]
             if guard := guards.get(source) or source.node.attrs.get(GUARDED_OUTSIDE):
                 data.attrs[GUARDED_OUTSIDE] = guard
 
 
-def _has_no_values(data: Node) -> bool:
+def _is_in_frame(data: Node) -> bool:
     """A control frame only looks at the condition."""
     return any(reader.type == "SwitchNotify" for reader in data.consumers())
 

@@ -27,9 +27,13 @@ def constant_operators(root: Graph) -> list[Node]:
     """Without the constants themselves."""
     known: dict[Node, None] = {}
     for graph in root.graphs():
-        written = _written_in(graph)
-        known |= collect(graph, lambda node: _is_start(node, known), lambda node: node in written or _is_stop(node))  # noqa: B023
+        known |= _collect_in(graph, known)
     return [node for node in known if not _is_source(node) and node.type != "NoOp"]
+
+
+def _collect_in(graph: Graph, known: dict[Node, None]) -> dict[Node, None]:
+    written = _written_in(graph)
+    return collect(graph, lambda node: _is_start(node, known), lambda node: node in written or _is_stop(node))
 
 
 def _written_in(graph: Graph) -> set[Node]:

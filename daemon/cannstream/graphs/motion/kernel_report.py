@@ -15,7 +15,7 @@ _REASONS: dict[Reason, tuple[str, str]] = {
     "output": ("feeding an output of the graph", "Return a stored constant in place of computing it."),
     "guarder": ("a guarder that cannot leave Main", "The value must be made wherever it is released."),
     "allocator": ("an allocator with no twin in Init", "Only the main stream's allocators are paired with Init's."),
-    "input": ("a constant input that itself stays", "Free the node that pins it, and it can follow."),
+    "input": ("a constant input that itself stays", "It can follow if the node that pins it moves."),
     "subgraphs": ("having subgraphs", "Resolve constant control flow before the graph is exported."),
     "allocation": ("allocating memory", "Nothing to do: memory is allocated anew in each run."),
 }

@@ -67,7 +67,7 @@ def _hold_back(constant: dict[Node, None], guarders: dict[Node, Node], in_init: 
         if guarder.use_count
         or guarder.subgraphs
         or any(producer not in constant for producer in guarder.producers())
-        or any(follower not in guarders for follower in guarder.followers)
+        or any(follower not in guarders and follower not in constant for follower in guarder.followers)
     ]
     held = {guarders[guarder]: guarder for guarder in pending}
     while pending:
