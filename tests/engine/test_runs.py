@@ -7,6 +7,7 @@ import pytest
 from cannstream.demo import records as r
 from cannstream.demo.records import TaskType
 from cannstream.demo.writer import CaptureWriter, Origin, Process
+from cannstream.events.table import DEFAULT_TYPES
 from cannstream.pipeline import devices, recall
 from support.engine import Live, replayed
 
@@ -177,3 +178,17 @@ def test_runs_find_their_batch_after_a_slice_that_was_deleted(tmp_path):
     events = replayed(capture.path)
     assert links(events) == names[:6] + names[12:]
     assert [loss["reason"] for loss in events.losses()] == ["deleted"]
+
+
+def test_a_collective_whose_spans_come_after_its_task_was_sent_gets_its_device_time(tmp_path):
+    at = Origin().stamp + 1000
+    capture = CaptureWriter(tmp_path / "PROF")
+    capture.add(r.task_track(at + 2, r.TaskType.NOTIFY_WAIT, 0), r.task_track(at + 50, r.TaskType.EVENT_RECORD, 1))
+    with Live(capture.path, types=DEFAULT_TYPES) as live:
+        live.step()
+        capture.add(r.span(r.MASTER, at + 1, at + 3, "Wait"), r.span(r.LAUNCH, at, at + 5, "hcom_allReduce_"))
+        capture.add(r.hccl_op_info(at + 5, "world", 8))
+        capture.device().add(r.run(at + 100, at + 900, 0))
+        capture.close()
+        live.end()
+    assert [(event["group"], event["duration_ns"]) for event in live.settled("hccl_run")] == [("world", 800)]

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from support.corpus import replayed, settled
 from support.daemon import Daemon
+from support.engine import CONCLUSIONS
 from support.kafka import Broker
 from support.shared import CHECKED_TYPES, KIT, play
 
@@ -35,6 +36,9 @@ class Report:
     lost: int = 0
     extra: int = 0
     different: int = 0
+    # Steps, findings and `hccl_run`, which are not counted above. They rest on events as those were first sent.
+    conclusions: int = 0
+    conclusions_unlike: int = 0
     messages: int = 0
     # Messages that say what the last one with their id said, `rev` aside.
     repeated: int = 0
@@ -96,6 +100,11 @@ def _judge(report, lines, source, expected):
     checked = subprocess.run(command, input=lines, capture_output=True, check=False)
     report.check_status, report.check_said = checked.returncode, (checked.stdout + checked.stderr).decode().strip()
     got, want = settled(lines), settled(replayed(source))
+    drawn, due = (
+        {key: side.pop(key) for key in list(side) if side[key]["type"] in CONCLUSIONS} for side in (got, want)
+    )
+    report.conclusions = len(due)
+    report.conclusions_unlike = sum(drawn.get(key) != due.get(key) for key in drawn.keys() | due.keys())
     report.events, report.lost, report.extra = len(want), len(want.keys() - got.keys()), len(got.keys() - want.keys())
     report.different = sum(got[key] != want[key] for key in got.keys() & want.keys())
     last_said = {}

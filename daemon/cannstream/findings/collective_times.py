@@ -56,6 +56,9 @@ class CollectiveTimes(Analyst):
         self._pending = pending[:, np.argsort(pending[_LAUNCH], kind="stable")[-MOST_PENDING:]]
         return ()
 
+    def late_events(self, tables: Mapping[str, Table]) -> Iterable[Said]:
+        return self.host_events(tables)
+
     def device_runs(self, table: Table) -> Iterable[Said]:
         pending = self._pending
         if not pending.size:
