@@ -95,14 +95,16 @@ def _assert_flows(broker, topic):
     assert broker.stored_bytes(topic), "nothing has reached the topic"
 
 
+def _take_conclusions(events):
+    return {key: events.pop(key) for key in list(events) if events[key]["type"] in CONCLUSIONS}
+
+
 def _judge(report, lines, source, expected):
     command = [sys.executable, KIT / "check.py", expected, "--types", CHECKED_TYPES]
     checked = subprocess.run(command, input=lines, capture_output=True, check=False)
     report.check_status, report.check_said = checked.returncode, (checked.stdout + checked.stderr).decode().strip()
     got, want = settled(lines), settled(replayed(source))
-    drawn, due = (
-        {key: side.pop(key) for key in list(side) if side[key]["type"] in CONCLUSIONS} for side in (got, want)
-    )
+    drawn, due = map(_take_conclusions, (got, want))
     report.conclusions = len(due)
     report.conclusions_unlike = sum(drawn.get(key) != due.get(key) for key in drawn.keys() | due.keys())
     report.events, report.lost, report.extra = len(want), len(want.keys() - got.keys()), len(got.keys() - want.keys())
