@@ -9,6 +9,7 @@ The exit status is 1 if a row could not be measured. A missed target shows only 
 import argparse
 import sys
 import tempfile
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -21,39 +22,51 @@ MOST_BYTES = 500e6
 # For ten times the nodes. It leaves room for n log n and for the processor's caches; a quadratic step nears 100.
 MOST_RATIO = 15
 # The last makes weights that are just small enough to keep, so that the budget for them runs out.
-SPELLED_WEIGHT_BYTES = {"one weight": None, "weights of 500 kB": 500_000, "weights of 11 kB": 11_000}
+SPELLED_WEIGHT_BYTES = {"one weight": None, "weights of 33 kB": 33_333, "weights of 11 kB": 11_000}
+READ = "import pathlib, sys, cannstream.graphs.reading as r; r.read_dump(pathlib.Path(sys.argv[1]))"
+ADVISE = Path(sys.executable).with_name("cannstream"), "advise"
 
 
-def advise(folder, shape, size, runs=1, suffix=".txt"):
-    """The fastest run's usage, and the file's size. Another process writes the dump, so that this one stays small."""
+@contextmanager
+def dump(folder, shape, size, suffix=".txt"):
+    """Another process writes it, so that this one stays small."""
     stage = "ExeGraphBeforeOptimize" if str(shape).startswith("execute") else "Build"
-    path = folder / f"ge_proto_00000001_graph_1_{stage}{suffix}"
+    path = folder / f"ge_proto_{size:08}_graph_1_{stage}{suffix}"
     measure([sys.executable, Path(__file__).with_name("graph_shapes.py"), shape, size, path])
-    command = [Path(sys.executable).with_name("cannstream"), "advise", path]
-    usage, file_bytes = min((measure(command) for _ in range(runs)), key=lambda u: u.cpu_seconds), path.stat().st_size
+    yield path
     path.unlink()
-    return usage, file_bytes
+
+
+def fastest(folder, shape, sizes, runs):
+    """For a graph of next to nothing, then for each size. They take turns, so that a busy moment does not fall on one of them alone."""
+    with ExitStack() as stack:
+        paths = [stack.enter_context(dump(folder, *case)) for case in [("chain", 2), *((shape, n) for n in sizes)]]
+        rounds = [[measure([*ADVISE, path]) for path in paths] for _ in range(runs)]
+    return [min(usages, key=lambda usage: usage.cpu_seconds) for usages in zip(*rounds, strict=True)]
 
 
 def payload_rows(folder, options):
-    yield "Dump", "Nodes", "File", "Time", "Peak memory", f"Under {MOST_BYTES / 1e6:.0f} MB"
+    yield "Dump", "Nodes", "File", "Reading alone", "`advise`", f"`advise` under {MOST_BYTES / 1e6:.0f} MB"
     yield ("---",) * 6
     total = round(options.megabytes * 1e6)
     for name, suffix in (("Text", ".txt"), ("JSON", ".json")):
         for weights, each in SPELLED_WEIGHT_BYTES.items():
             count = max(1, total // (each or total))
-            usage, size = advise(folder, count, total, suffix=suffix)
-            figures = f"{size / 1e6:,.0f} MB", f"{usage.wall_seconds:.1f} s", f"{usage.peak_bytes / 1e6:.0f} MB"
-            yield f"{name}, {weights}", f"{2 * count + 2:,}", *figures, "yes" if usage.peak_bytes < MOST_BYTES else "no"
+            with dump(folder, count, total, suffix) as path:
+                size = f"{path.stat().st_size / 1e6:,.0f} MB"
+                usages = measure([sys.executable, "-c", READ, path]), measure([*ADVISE, path])
+            figures = (f"{usage.cpu_seconds:.1f} s, {usage.peak_bytes / 1e6:.0f} MB" for usage in usages)
+            holds = "yes" if usages[1].peak_bytes < MOST_BYTES else "no"
+            yield f"{name}, {weights}", f"{2 * count + 2:,}", size, *figures, holds
 
 
 def growth_rows(folder, options):
     small, large = options.nodes // 10, options.nodes
     yield "Shape", f"{small:,} nodes", f"{large:,} nodes", "Ratio", "Peak memory", f"Ratio under {MOST_RATIO}"
     yield ("---",) * 6
-    start_up = advise(folder, "chain", 2, options.runs)[0].cpu_seconds
     for shape in (shape for shape in SHAPES if shape in options.only):
-        few, many = (advise(folder, shape, nodes, options.runs)[0] for nodes in (small, large))
+        empty, few, many = fastest(folder, shape, (small, large), options.runs)
+        start_up = empty.cpu_seconds
         short, long = few.cpu_seconds - start_up, many.cpu_seconds - start_up
         # Less than this is lost in the scatter of the start-up.
         is_clear = short > start_up / 10
@@ -69,7 +82,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=("payloads", *SHAPES), default=("payloads", *SHAPES))
     options = parser.parse_args()
     tables = [payload_rows] * ("payloads" in options.only) + [growth_rows] * bool({*options.only} & {*SHAPES})
-    print(f"{hardware()}. The shapes' times are CPU time, less the start-up.")
+    print(f"{hardware()}. Times are CPU time; for the shapes, less the start-up. Memory is the peak.")
     with tempfile.TemporaryDirectory() as folder:
         try:
             for rows in tables:

@@ -16,8 +16,9 @@ END = b"\0"
 # Stands between adjacent strings, lest an escape at the end of one run into the next.
 SEAM = b"\\\n"
 
-# A quote after a lone backslash is by far the commonest that ends nothing, so the search itself passes over it.
-_LIKELY_END = {quote: re.compile(rb"%b(?<![^\\]\\.)" % quote) for quote in (b'"', b"'")}
+# A quote after an odd number of backslashes ends nothing. The search itself passes over the commoner numbers.
+_NOT_ESCAPED = b"".join(rb"(?<![^\\]\\{%d}.)" % count for count in (1, 3, 5, 7))
+_LIKELY_END = {quote: re.compile(quote + _NOT_ESCAPED) for quote in (b'"', b"'")}
 _INSIDE = {quote: re.compile(rb"(?:[^%b\\]++|\\.)*+" % quote, re.DOTALL) for quote in (b'"', b"'")}
 
 
