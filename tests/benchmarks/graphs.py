@@ -38,7 +38,7 @@ def dump(folder, shape, size, suffix=".txt"):
 
 
 def fastest(folder, shape, sizes, runs):
-    """For a graph of next to nothing, then for each size. They take turns, so that a busy moment does not fall on one of them alone."""
+    """For a graph of next to nothing, then for each size. They take turns, to share any busy moment."""
     with ExitStack() as stack:
         paths = [stack.enter_context(dump(folder, *case)) for case in [("chain", 2), *((shape, n) for n in sizes)]]
         rounds = [[measure([*ADVISE, path]) for path in paths] for _ in range(runs)]
