@@ -51,7 +51,8 @@ REFUSALS = {
     "cut-in-a-string": ('graph {\n op { name: "a', "line 2: .*cut short"),
     "cut-in-a-word": (second_op("attr { value { b: tr")[:-5], "line 3: .*cut short"),
     "cut-and-zero-filled": (GOOD.encode() + bytes(4096), "cut short"),
-    "cut-bare": ('name: "g"\nop { name: "a" type: "Data" }\n', "line 2: .*cut short"),
+    "cut-bare": ('name: "g"\nop { name: "a" type: "Data"\n', "line 2: .*cut short"),
+    "cut-bare-before-a-producer": ('op { name: "a" type: "Abs" input: "b:0" }', "line 1: .*no such.*cut short"),
     "open-string": (second_op('input: "a:0'), "line 3: .*not closed"),
     "stray-bracket": (GOOD + "}", "line 4: .*closes nothing"),
     "junk": (second_op("= 3"), "line 3: .*'= 3 }'"),
@@ -118,7 +119,7 @@ def test_the_line_is_right_in_any_chunk():
 
 
 @pytest.mark.parametrize("writer", [dump_text, bare_text, dump_json])
-def test_every_proper_prefix_is_refused_as_cut_or_is_whole(writer):
+def test_every_proper_prefix_is_called_cut_or_is_whole(writer):
     graphs = [random_graph(seed, size=2, depth=0 if writer is bare_text else 1) for seed in range(40)]
     for root in graphs:
         root.attrs.clear()
@@ -126,7 +127,14 @@ def test_every_proper_prefix_is_refused_as_cut_or_is_whole(writer):
     root = min(graphs, key=lambda root: (-min(3, len(list(root.graphs()))), abs(len(writer(root)) - 1500)))
     data = writer(root)
     for size in range(1, len(data)):
-        if data[size:].strip():
+        if data[size:].strip() and writer is bare_text and re.search(rb"\n}\s*\Z", data[:size]):
+            # Between two operators, what is left may be a valid graph.
+            try:
+                [message] = read(data[:size]).warnings
+            except GraphError as error:
+                message = str(error)
+            assert "cut short" in message
+        elif data[size:].strip():
             with pytest.raises(GraphError, match="cut short"):
                 read(data[:size])
         else:

@@ -20,6 +20,7 @@ from cannstream.pipeline.options import EventOptions
 if TYPE_CHECKING:
     from cannstream.events.table import Fields
     from cannstream.graphs.advisor import Advice
+    from cannstream.graphs.model import Graph
     from cannstream.graphs.profile import Profile
 
 _STANDARD_OUTPUT = ("-", "/dev/stdout")
@@ -50,18 +51,23 @@ def advise(dumps: tuple[Path, ...], **values: Any) -> None:
     Each DUMP is a graph that the Graph Engine, torchair or ATC wrote. A file sink is appended to.
     """
     from cannstream.graphs.model import GraphError
+    from cannstream.pipeline import allocation
     from cannstream.pipeline.advice import read_profile
 
     _check(dumps, values)
+    allocation.tune()
     prints_events = values["json"] or values["sink"] in _STANDARD_OUTPUT
     profile, failures = read_profile(values["profile"]) if values["profile"] else (None, [])
     for failure in failures:
         say(f"cannstream: {failure}")
     events: list[Fields] = []
     has_failed, has_reported = bool(failures), False
-    for path in dict.fromkeys(dumps):
+    for number, path in enumerate(dict.fromkeys(dumps)):
+        if number:
+            # A graph is full of cycles, so the former dump's would stay until a full collection.
+            allocation.release()
         try:
-            advice = _advice(path, profile, int(values["architecture"]))
+            advice, root = _advice(path, profile, int(values["architecture"]), keep_graph=bool(values["dot"]))
         except GraphError as error:
             say(f"cannstream: {error}")
             has_failed = True
@@ -71,8 +77,8 @@ def advise(dumps: tuple[Path, ...], **values: Any) -> None:
         if prints_events or values["dot"]:
             for warning in advice.warnings:
                 say(f"cannstream: {path}: warning: {warning}")
-        if values["dot"]:
-            _draw(advice, values["dot"])
+        if root is not None:
+            _draw(root, advice, values["dot"])
         elif not prints_events:
             _report(advice, path, values, is_first=not has_reported)
             has_reported = True
@@ -96,7 +102,9 @@ def _check(dumps: tuple[Path, ...], values: dict[str, Any]) -> None:
         raise click.UsageError("--encoding is that of the sink; give --sink FILE, or --sink - without --json")
 
 
-def _advice(path: Path, profile: "Profile | None", architecture: int) -> "Advice":
+def _advice(
+    path: Path, profile: "Profile | None", architecture: int, *, keep_graph: bool
+) -> "tuple[Advice, Graph | None]":
     from cannstream.graphs import advisor
     from cannstream.graphs.model import GraphError
     from cannstream.graphs.reading import read_dump
@@ -105,9 +113,10 @@ def _advice(path: Path, profile: "Profile | None", architecture: int) -> "Advice
         raise GraphError(_which_file(path))
     dump = read_dump(path)
     try:
-        return advisor.advise(dump, profile, architecture=architecture)
+        advice = advisor.advise(dump, profile, architecture=architecture, use_up=not keep_graph)
     except GraphError as error:
         raise GraphError(f"{path}: {error}") from None
+    return advice, dump.root if keep_graph else None
 
 
 def _which_file(folder: Path) -> str:
@@ -130,7 +139,7 @@ def _report(advice: "Advice", path: Path, values: dict[str, Any], *, is_first: b
     _print("\n" * (not is_first) + "\n".join(map(printable, lines)))
 
 
-def _draw(advice: "Advice", place: int) -> None:
+def _draw(root: "Graph", advice: "Advice", place: int) -> None:
     from cannstream.graphs.drawing import dot
 
     if place > len(advice.findings):
@@ -139,7 +148,7 @@ def _draw(advice: "Advice", place: int) -> None:
         )
     if not (finding := advice.findings[place - 1].finding).nodes:
         raise click.UsageError(f"finding {place} is about no operator, so there is nothing to draw")
-    _print(dot(advice.root, finding))
+    _print(dot(root, finding))
 
 
 def _print(text: str) -> None:

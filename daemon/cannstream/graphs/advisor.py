@@ -4,18 +4,17 @@ from dataclasses import dataclass
 
 from cannstream.graphs import autofuse, branches, motion
 from cannstream.graphs.join import Join, Match
-from cannstream.graphs.kinds import is_execute_graph
-from cannstream.graphs.model import Graph
+from cannstream.graphs.kinds import BUILT_STAGES, is_execute_graph
 from cannstream.graphs.pricing import Priced, ranked
 from cannstream.graphs.profile import Profile
 from cannstream.graphs.reading import Dump
 
-_BUILT_STAGES = ("Build", "PreRunAfterBuild", "ComputeGraphBeforeLowering")
-
 
 @dataclass(frozen=True, slots=True)
 class Advice:
-    root: Graph
+    graph_name: str
+    # With those of its subgraphs.
+    node_names: list[str]
     stage: str | None
     is_before_build: bool
     # The most valuable first.
@@ -25,22 +24,27 @@ class Advice:
     warnings: list[str]
 
 
-def advise(dump: Dump, profile: Profile | None = None, *, architecture: int = 2201) -> Advice:
+def advise(dump: Dump, profile: Profile | None = None, *, architecture: int = 2201, use_up: bool = False) -> Advice:
+    """With `use_up`, the dump's graph is spoiled, which spares the memory for a copy of it."""
     root, is_execute = dump.root, is_execute_graph(dump.root)
     join = None if profile is None else Join(root, profile)
     # A branch that is missing from the profile of another graph, or only inferred to run, tells nothing.
     measured = join.measured() if join and join.match.runs and not join.is_inferred and not join.is_doubtful else None
-    findings = [] if is_execute else autofuse.findings(root, architecture=architecture)
-    findings = [*findings, *motion.findings(root, dump.stage), *branches.findings(root, measured)]
+    names = [node.name for node in root.all_nodes()]
+    findings = [*motion.findings(root, dump.stage), *branches.findings(root, measured)]
+    if not is_execute:
+        # Last, since it may change the graph.
+        findings = autofuse.findings(root, architecture=architecture, use_up=use_up) + findings
     # torchair writes its bare graphs before the compiler has seen them.
-    is_before_build = not is_execute and (dump.format == "graph_def" or dump.stage not in (None, *_BUILT_STAGES))
+    is_before_build = not is_execute and (dump.stage not in BUILT_STAGES if dump.stage else dump.format == "graph_def")
     warnings = [
         "This dump is from before the Build stage, so the compiler may still fold or fuse what is found here. "
         "Check with the dump of the Build stage."
     ] * is_before_build
     warnings += dump.warnings
     warnings += _profile_warnings(join) if join else []
-    return Advice(root, dump.stage, is_before_build, ranked(findings, join), join.match if join else None, warnings)
+    match = join.match if join else None
+    return Advice(root.name, names, dump.stage, is_before_build, ranked(findings, join), match, warnings)
 
 
 def _profile_warnings(join: Join) -> list[str]:

@@ -15,7 +15,7 @@ _LARGEST = 2**63 - 1
 
 def finding_events(advice: Advice, *, dump: str, node: str, labels: dict[str, str], time_ns: int) -> Iterator[Fields]:
     """`dump` is the file's name. The caller sets each `rev`."""
-    graph_id = _digest(node, dump, advice.root.name, [each.name for each in advice.root.all_nodes()])
+    graph_id = _digest(node, dump, advice.graph_name, advice.node_names)
     seen: Counter[str] = Counter()
     for place, priced in enumerate(advice.findings, 1):
         finding, price = priced.finding, priced.price
@@ -23,7 +23,7 @@ def finding_events(advice: Advice, *, dump: str, node: str, labels: dict[str, st
         identity = f"{graph_id}-graph-{finding.rule}-{_digest(sorted(finding.nodes))}"
         seen[identity] += 1
         context = present(
-            graph=advice.root.name,
+            graph=advice.graph_name,
             stage=advice.stage,
             before_build=advice.is_before_build,
             place=place,

@@ -10,6 +10,8 @@ VIEWS = frozenset({"Reshape", "ExpandDims", "Squeeze", "Unsqueeze"})
 IFS = frozenset({"If", "_If", "StatelessIf"})
 CASES = frozenset({"Case"})
 WHILES = frozenset({"While", "_While", "StatelessWhile"})
+# By these stages, the compiler has folded and fused all that it will.
+BUILT_STAGES = frozenset({"Build", "PreRunAfterBuild", "ComputeGraphBeforeLowering"})
 _NEVER_LAUNCHED = CONSTANTS | VARIABLES | INPUTS | OUTPUTS | VIEWS | {"NoOp", "FileConstant"}
 
 

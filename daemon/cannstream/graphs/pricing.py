@@ -48,4 +48,6 @@ def _price(finding: Finding, join: Join) -> Price | None:
 
 def _worth(priced: Priced) -> tuple[int, ...]:
     finding, price = priced.finding, priced.price or Price(0, 0, None, None, ())
-    return price.saved_ns or 0, finding.launches * price.runs, finding.launches, finding.bytes, price.measured_ns or 0
+    savings = price.saved_ns or 0, finding.launches * price.runs, finding.launches, finding.bytes
+    # That there is nothing to gain comes after anything that names operators.
+    return *savings, price.measured_ns or 0, bool(finding.nodes)

@@ -25,11 +25,11 @@ def report(advice: Advice, path: str, *, top: int | None, width: int) -> list[st
         text = shortened(text, 10 * len(text) + 5)
         return textwrap.wrap(text, width, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)
 
-    nodes = counted(sum(1 for _ in advice.root.all_nodes()), "node")
+    nodes = counted(len(advice.node_names), "node")
     stage = f", stage {shortened(advice.stage, 60)}" if advice.stage else ""
     lines = [shortened(path, width)]
     lines += paragraph(
-        f"Graph {shortened(advice.root.name, 40)}{stage}: {nodes}, {counted(len(advice.findings), 'finding')}."
+        f"Graph {shortened(advice.graph_name, 40)}{stage}: {nodes}, {counted(len(advice.findings), 'finding')}."
     )
     lines += paragraph(_matched(advice.match))
     for warning in advice.warnings:

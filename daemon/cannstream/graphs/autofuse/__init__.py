@@ -8,15 +8,17 @@ from cannstream.graphs.autofuse.editing import open_graphs
 from cannstream.graphs.autofuse.group_findings import group_findings, no_fusion
 from cannstream.graphs.autofuse.lowering import ARCHITECTURES
 from cannstream.graphs.autofuse.pipeline import is_single_op, prepare
-from cannstream.graphs.autofuse.savings import costs_a_launch, counted, removal
+from cannstream.graphs.autofuse.savings import costs_a_launch, removal
 from cannstream.graphs.finding import Finding
 from cannstream.graphs.kinds import is_execute_graph
 from cannstream.graphs.model import Graph, Node
+from cannstream.graphs.wording import counted
 
 __all__ = ["ARCHITECTURES", "findings"]
 
 
-def findings(root: Graph, *, architecture: int = 2201) -> list[Finding]:
+def findings(root: Graph, *, architecture: int = 2201, use_up: bool = False) -> list[Finding]:
+    """With `use_up`, it works on the graph itself and not on a copy."""
     if is_execute_graph(root):
         why = "this is an execute graph, made long after it runs"
         return [no_fusion("execute_graph", why, "Give the dump of the stage AfterPrecisionRefine.")]
@@ -24,10 +26,10 @@ def findings(root: Graph, *, architecture: int = 2201) -> list[Finding]:
     if is_single_op(root):
         advice = "It works on models that are compiled as a whole graph."
         return [no_fusion("single_op", "it skips single-op graphs, and this is one", advice), *conversions]
-    prepared = root.copy()
+    prepared, known_caveats = root if use_up else root.copy(), caveats(root)
     merged = prepare(prepared, strict=False)
     reported = {name for finding in conversions for name in finding.nodes}
-    return [*group_findings(prepared, architecture, caveats(root)), *conversions, *_repeats(merged, reported)]
+    return [*group_findings(prepared, architecture, known_caveats), *conversions, *_repeats(merged, reported)]
 
 
 def _repeats(merged: dict[Node, list[Node]], reported: set[str]) -> Iterator[Finding]:

@@ -10,11 +10,12 @@ from cannstream.graphs.autofuse.editing import open_graphs
 from cannstream.graphs.autofuse.grouping import Grouping, has_old_control_flow
 from cannstream.graphs.autofuse.lowering import PASS_OF, PASSES, Limits, limits_of
 from cannstream.graphs.autofuse.pipeline import group
-from cannstream.graphs.autofuse.savings import costs_a_launch, counted, intermediates, launches_saved, sizes
+from cannstream.graphs.autofuse.savings import costs_a_launch, intermediates, launches_saved, sizes
 from cannstream.graphs.finding import Finding
 from cannstream.graphs.kinds import OUTPUTS
 from cannstream.graphs.model import Graph, Node
 from cannstream.graphs.schedule import traits_of
+from cannstream.graphs.wording import counted
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +94,7 @@ def _finding(found: _Group, architecture: int, caveats: dict[str, str]) -> Findi
     listed = [name if count == 1 else f"{count} {name}" for name, count in types.items()]
     summary = (
         f"{len(members)} operators ({', '.join(listed[:6])}{', ...' if listed[6:] else ''}) could be one kernel, "
-        f"saving at most {counted(launches, 'launch', 'es')}"
+        f"saving at most {counted(launches, 'launch')}"
     )
     if found.bytes:
         summary += f" and {counted(found.bytes, 'byte')} of intermediates"
@@ -102,7 +103,7 @@ def _finding(found: _Group, architecture: int, caveats: dict[str, str]) -> Findi
     advice = [f'Set AUTOFUSE_FLAGS="{flags(found.passes)}".']
     if found.passes and (found.without_passes or len(found.passes) > 1):
         adds = "; ".join(f"{name} adds {count}" for name, count in found.passes.items())
-        advice.append(f"{flags()} alone saves {counted(found.without_passes, 'launch', 'es')}; {adds}.")
+        advice.append(f"{flags()} alone saves {counted(found.without_passes, 'launch')}; {adds}.")
     if found.passes.keys() & {"matmul", "conv"}:
         advice.append("The compiler's ordinary kernel fusion may join these even without autofuse.")
     if end:

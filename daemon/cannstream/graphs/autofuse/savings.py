@@ -9,10 +9,6 @@ from cannstream.graphs.kinds import is_launched
 from cannstream.graphs.model import Node, Port
 
 
-def counted(count: int, noun: str, plural: str = "s") -> str:
-    return f"{count:,} {noun}{'' if count == 1 else plural}"
-
-
 def costs_a_launch(node: Node) -> bool:
     return is_launched(node) and not is_marked(node)
 

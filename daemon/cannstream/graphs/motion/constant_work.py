@@ -1,10 +1,9 @@
 """The operators of a compute graph that give the same result in every run."""
 
-import re
 from collections import Counter
 
 from cannstream.graphs.finding import Finding
-from cannstream.graphs.kinds import INPUTS, OUTPUTS, VIEWS, is_constant, is_launched
+from cannstream.graphs.kinds import BUILT_STAGES, INPUTS, OUTPUTS, VIEWS, is_constant, is_launched
 from cannstream.graphs.model import Graph, Node
 from cannstream.graphs.motion.collect import collect
 from cannstream.graphs.motion.effects import has_effects, written_slots
@@ -13,7 +12,6 @@ from cannstream.graphs.motion.kernels import BRANCHING, input_slot
 # Their subgraphs get their inputs unchanged, which a loop's do not.
 _CALLS = BRANCHING | {"PartitionedCall", "StatefulPartitionedCall"}
 _CONVERSIONS = VIEWS | {"Cast", "TransData", "TransDataRNN", "Transpose", "TransposeD", "ReFormat", "Permute"}
-_FOLDING_IS_OVER = re.compile(r"(Build|PreRunAfterBuild|ComputeGraphBeforeLowering)(_sub_graph_\d+)?")
 _KINDS = {
     "conversion": (
         "the type, layout or shape of constants",
@@ -87,7 +85,7 @@ def _finding(kind: str, nodes: list[Node], stage: str | None) -> Finding:
     types = Counter(node.type for node in nodes).most_common()
     listed = ", ".join(f"{count} {name}" for name, count in types[:4]) + (" and others" if types[4:] else "")
     evidence = {"kind": kind, "types": dict(types), "stage": stage, "may_still_fold": False}
-    if not _FOLDING_IS_OVER.fullmatch(stage or ""):
+    if stage not in BUILT_STAGES:
         when = (
             "is from before the Build stage" if stage else "may be from before the Build stage (its name does not say)"
         )

@@ -8,6 +8,7 @@ from cannstream.graphs.model import Graph
 from cannstream.graphs.motion.kernels import LAUNCHES
 from cannstream.graphs.motion.move import Motion, move_constants
 from cannstream.graphs.motion.selection import Reason, Stay
+from cannstream.graphs.wording import counted
 
 _BEFORE_THE_PASS = ("ExeGraphBeforeOptimize", "AfterZeroCopy")
 _REASONS: dict[Reason, tuple[str, str]] = {
@@ -38,8 +39,8 @@ def _moved(motion: Motion, stage: str | None) -> Finding:
     )
     return Finding(
         "constant_motion",
-        f"{_count(len(kernels), 'kernel')} and {_count(constants, 'constant')} can move from Main to Init, "
-        f"and {_count(len(motion.to_deinit), 'guarder')} to DeInit.",
+        f"{counted(len(kernels), 'kernel')} and {counted(constants, 'constant')} can move from Main to Init, "
+        f"and {counted(len(motion.to_deinit), 'guarder')} to DeInit.",
         advice,
         tuple(node.name for node in kernels or motion.to_init),
         {
@@ -58,13 +59,9 @@ def _stayed(reason: Reason, stays: list[Stay]) -> Finding:
     example = kernel.name if pin is kernel else f"{kernel.name}, by {pin.name}"
     return Finding(
         "kernel_stayed",
-        f"{_count(len(stays), 'kernel')} with constant inputs cannot leave Main because of {cause} "
+        f"{counted(len(stays), 'kernel')} with constant inputs cannot leave Main because of {cause} "
         f"({'first: ' if stays[1:] else ''}{example}).",
         advice,
         tuple(stay.kernel.name for stay in stays),
         {"reason": reason, "pinned_by": {stay.kernel.name: stay.pinned_by.name for stay in stays}},
     )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

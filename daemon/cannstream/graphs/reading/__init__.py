@@ -25,7 +25,7 @@ class Dump:
     format: str
     # The compiler's stage, if the file's name tells it.
     stage: str | None
-    # Sentences for the user, if `root` is less than the whole graph.
+    # Sentences for the user, if `root` may be less than the whole graph.
     warnings: tuple[str, ...] = ()
 
 
@@ -59,8 +59,13 @@ def read_stream(file: BinaryIO, stage: str | None = None, chunk_bytes: int = CHU
         raise GraphError("there is no `graph` or `op` in it: this is not a graph dump, or it is cut short")
     if not definitions[0].ops:
         raise GraphError(f"line {definitions[0].line}: the graph has no operators")
-    # No bracket closes a bare graph, so only this shows a cut between two operators.
-    if is_bare and not is_json and not any(op.node.type in OUTPUTS for op in definitions[0].ops):
-        raise GraphError(f"line {definitions[0].ops[-1].line}: no NetOutput follows, so the dump is cut short")
-    root, warnings = link(definitions)
+    # No bracket closes a bare graph, so only this hints at a cut between two operators.
+    may_be_cut = is_bare and not is_json and not any(op.node.type in OUTPUTS for op in definitions[0].ops)
+    hint = f"has no NetOutput, so the dump may be cut short after the operator on line {definitions[0].ops[-1].line}"
+    try:
+        root, warnings = link(definitions)
+    except GraphError as error:
+        raise GraphError(f"{error}; the graph {hint}" if may_be_cut else str(error)) from None
+    if may_be_cut:
+        warnings.append(f"The graph {hint}.")
     return Dump(root, "atc_json" if is_json else "graph_def" if is_bare else "ge_proto", stage, tuple(warnings))
