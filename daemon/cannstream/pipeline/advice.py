@@ -21,6 +21,7 @@ from cannstream.metrics.progress import Totals
 from cannstream.pipeline.options import EventOptions, PipelineError
 from cannstream.pipeline.replay import search, send, unless_stalled
 from cannstream.sinks.base import Parcel, PipeClosed, Sink, SinkError
+from cannstream.sinks.immediate import ImmediateSink
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,8 @@ def read_profile(path: Path) -> tuple[Profile, list[str]]:
     if path.is_dir():
         locations, failures = search([path])
         options = EventOptions(types=(*TYPES, "capture"))
-        return profile, failures + asyncio.run(send(locations, options, _Feed(profile), Totals(), lambda done: None))
+        sink = ImmediateSink(_Feed(profile).take)
+        return profile, failures + asyncio.run(send(locations, options, sink, Totals(), lambda done: None))
     try:
         # Held back, since a file with no events at all needs only one line.
         with warnings.catch_warnings(record=True) as skipped:
@@ -49,16 +51,15 @@ def read_profile(path: Path) -> tuple[Profile, list[str]]:
     return profile, []
 
 
-class _Feed(Sink):
+class _Feed:
     """A replay has read all of a capture before it sends anything, so its events need no settling."""
 
     def __init__(self, profile: Profile) -> None:
-        super().__init__()
         self._profile = profile
         self._captures: set[str] = set()
         self._is_copy = False
 
-    def send(self, parcel: Parcel) -> None:
+    def take(self, parcel: Parcel) -> None:
         for event in map(msgspec.json.Decoder(CLASSES[parcel.type]).decode, parcel.events):
             if not isinstance(event, CaptureEvent):
                 if not self._is_copy:
@@ -66,16 +67,6 @@ class _Feed(Sink):
             elif event.state == "began":
                 self._is_copy = event.capture_id in self._captures
                 self._captures.add(event.capture_id)
-        self.sent = self.acknowledged = self.sent + 1
-
-    @property
-    def full(self) -> bool:
-        return False
-
-    async def start(self) -> None:
-        pass
-
-    room = flush = sync = close = start
 
 
 async def send_findings(events: Sequence[Fields], sink: Sink, encoding: str, most_bytes: int | None) -> None:

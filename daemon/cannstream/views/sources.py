@@ -11,7 +11,8 @@ from cannstream.events.reader import ReadError, read
 from cannstream.metrics.progress import Totals
 from cannstream.pipeline.options import EventOptions, PipelineError
 from cannstream.pipeline.replay import replay
-from cannstream.sinks.base import Parcel, Sink
+from cannstream.sinks.base import Parcel
+from cannstream.sinks.immediate import ImmediateSink
 from cannstream.views.excerpt import DRAWN_TYPES, Excerpt
 
 
@@ -24,26 +25,8 @@ def add_events(excerpt: Excerpt, source: str, kafka: KafkaOptions) -> None:
 
 
 def add_captures(excerpt: Excerpt, folder: Path) -> None:
-    asyncio.run(replay([folder], EventOptions(types=DRAWN_TYPES), _Feed(excerpt), Totals(), lambda fraction: None))
-
-
-class _Feed(Sink):
-    """Takes each parcel at once, so there is never anything to wait for."""
-
-    def __init__(self, excerpt: Excerpt) -> None:
-        super().__init__()
-        self._excerpt = excerpt
-
-    def send(self, parcel: Parcel) -> None:
+    def take(parcel: Parcel) -> None:
         for event in parcel.events:
-            self._excerpt.add(orjson.loads(event))
-        self.sent = self.acknowledged = self.sent + 1
+            excerpt.add(orjson.loads(event))
 
-    @property
-    def full(self) -> bool:
-        return False
-
-    async def start(self) -> None:
-        pass
-
-    room = flush = sync = close = start
+    asyncio.run(replay([folder], EventOptions(types=DRAWN_TYPES), ImmediateSink(take), Totals(), lambda fraction: None))
