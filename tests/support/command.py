@@ -14,7 +14,9 @@ COMMAND = [sys.executable, "-m", "cannstream"]
 
 
 def environment(**variables):
-    return {name: value for name, value in os.environ.items() if not name.startswith("CANNSTREAM_")} | variables
+    # pytest's workers inherit a size, which would override that of a test's own terminal.
+    left_out = ("CANNSTREAM_", "COLUMNS", "LINES")
+    return {name: value for name, value in os.environ.items() if not name.startswith(left_out)} | variables
 
 
 def cannstream(*arguments, env=None, **options):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import ExitStack
 from typing import Any
 
 import msgpack
@@ -41,8 +42,14 @@ _OTHERWISE = "check the host and port in --sink, that the broker is up, and that
 
 async def check_kafka(url: str, kafka: KafkaOptions, events: EventOptions) -> list[Result]:
     # The sink's "will keep trying" is not so here, and each cause is in the report.
-    for name in ("aiokafka", "cannstream.sinks"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, ("aiokafka", "cannstream.sinks")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        return await _check(url, kafka, events)
+
+
+async def _check(url: str, kafka: KafkaOptions, events: EventOptions) -> list[Result]:
     address = parse_address(url)
     # Each topic, with a type of event that belongs there.
     topics = {address.topic_for(name): name for name in events.types}
