@@ -26,6 +26,16 @@ def own_kafka(kafka_available, tmp_path):
     broker.kill()
 
 
+@pytest.fixture
+def in_process(monkeypatch, tmp_path):
+    """For a command that runs in the test's own process: an empty folder, no settings, and logging left alone."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("cannstream.cli.common.start_logging", lambda level: None)
+    for name in os.environ:
+        if name.startswith("CANNSTREAM_"):
+            monkeypatch.delenv(name)
+
+
 def _fail_if_skipped_in_ci(report):
     """CI has all that the tests need, so a skip there is a check that was silently lost."""
     if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("CI", "").lower() == "true":

@@ -8,8 +8,8 @@ from urllib.request import urlopen
 
 import pytest
 
-from cannstream.cli.terminal import printable
 from cannstream.demo.job import Job
+from cannstream.events.text import printable
 from support.command import cannstream, metrics_url, on_terminal, started, wait_for, winners
 
 

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from jsonschema import Draft202012Validator
 
 import cannstream
-from cannstream.cli import commands, common
+from cannstream.cli import commands
 from cannstream.demo.records import TaskType, task_track
 from cannstream.demo.writer import CaptureWriter, Process
 from cannstream.events import topic as topics
@@ -27,12 +27,7 @@ STRANGER = 54321
 
 
 @pytest.fixture(autouse=True)
-def node(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(common, "start_logging", lambda level: None)
-    for name in os.environ:
-        if name.startswith("CANNSTREAM_"):
-            monkeypatch.delenv(name)
+def node(in_process):
     Path("watched").mkdir()
 
 

@@ -1,5 +1,4 @@
 import dataclasses
-import os
 import random
 import re
 import socket
@@ -9,7 +8,7 @@ from pathlib import Path
 import click
 import pytest
 
-from cannstream.cli import commands, common, main
+from cannstream.cli import commands, main
 from cannstream.cli.settings import Secret, Setting, all_settings, gather
 from cannstream.events.broker import KafkaOptions
 from cannstream.pipeline.options import DaemonOptions, EventOptions
@@ -38,13 +37,7 @@ EXAMPLES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def clean_slate(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(common, "start_logging", lambda level: None)
-    for name in os.environ:
-        if name.startswith("CANNSTREAM_"):
-            monkeypatch.delenv(name)
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
 def parse(*arguments, toml=None, command="run"):

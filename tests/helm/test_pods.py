@@ -4,13 +4,13 @@ import json
 import os
 import re
 import socket
-import subprocess
 
 import pytest
 import yaml
 
 from cannstream.demo.eager import STEP_NS
 from cannstream.demo.job import Job
+from support.certificates import make_certificates
 from support.kafka import Broker, free_port
 from support.kubernetes import EXAMPLE_JOB, Node, loaded, needs, output, render, variables, why_no_pods
 
@@ -102,16 +102,8 @@ def test_the_access_mode_can_change_and_change_back(tmp_path):
 @pytest.fixture
 def guarded_kafka(kafka_available, tmp_path):
     """A broker whose GUARDED listener wants a client certificate and a password, and the Secrets that have them."""
-    signed = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE"
-    for name, options in {
-        "ca": "-noenc -addext keyUsage=keyCertSign",
-        "broker": f"-noenc {signed} -addext subjectAltName=IP:127.0.0.1",
-        "client": f"-passout pass:unlock {signed}",
-    }.items():
-        command = f"openssl req -x509 -newkey rsa:2048 -subj /CN={name} -keyout {name}.key -out {name}.crt {options}"
-        subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
-    pem = {path.name: path.read_text() for path in tmp_path.iterdir()}
-    (tmp_path / "broker.pem").write_text(pem["broker.key"] + pem["broker.crt"])
+    make_certificates(tmp_path, "unlock")
+    pem = {path.name: path.read_text() for path in tmp_path.iterdir() if path.suffix != ".pem"}
     login = 'org.apache.kafka.common.security.plain.PlainLoginModule required user_0123="open";'
     settings = {
         "ssl.keystore.type": "PEM",

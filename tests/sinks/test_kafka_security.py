@@ -1,12 +1,11 @@
 import asyncio
 import logging
-import shutil
-import subprocess
 
 import pytest
 
 from cannstream.events.broker import BrokerError
 from cannstream.sinks import kafka as kafka_module
+from support.certificates import make_certificates
 from support.kafka import Broker
 from support.kafka_sink import deliver, make_events, parcel_of, read_all, started, until_problem
 
@@ -18,19 +17,7 @@ SESSION_SECONDS = 2
 @pytest.fixture(scope="module")
 def pem(tmp_path_factory):
     """A folder with a CA, and the broker's and a client's keys and certificates."""
-    if not shutil.which("openssl"):
-        pytest.skip("the certificates are made with openssl, and there is none on PATH")
-    folder = tmp_path_factory.mktemp("pem")
-    signed = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE"
-    for name, options in {
-        "ca": "-noenc -addext keyUsage=keyCertSign",
-        "broker": f"-noenc {signed} -addext subjectAltName=IP:127.0.0.1",
-        "client": f"-passout pass:{KEY_PASSWORD} {signed}",
-    }.items():
-        command = f"openssl req -x509 -newkey rsa:2048 -days 2 -subj /CN={name} -keyout {name}.key -out {name}.crt"
-        subprocess.run(f"{command} {options}".split(), cwd=folder, check=True, capture_output=True)
-    (folder / "broker.pem").write_text((folder / "broker.key").read_text() + (folder / "broker.crt").read_text())
-    return folder
+    return make_certificates(tmp_path_factory.mktemp("pem"), KEY_PASSWORD)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from rich.cells import cell_len
 
-from cannstream.cli.terminal import printable
+from cannstream.events.text import printable
 from cannstream.views.board import frame
 from cannstream.views.scrape import Away, History, parse
 from support.command import cannstream, metrics_url, started, wait_for

@@ -37,9 +37,7 @@ def run(name, at, of):
 
 
 @pytest.fixture
-def drawn(tmp_path, monkeypatch):
-    monkeypatch.setattr("cannstream.cli.common.start_logging", lambda level: None)
-
+def drawn(tmp_path, in_process):
     def draw(events, *flags):
         (tmp_path / "in").write_text("".join(json.dumps(each) + "\n" for each in events))
         arguments = [str(tmp_path / "in"), "-o", str(tmp_path / "out"), *flags]

@@ -13,8 +13,10 @@ from click.core import ParameterSource
 
 from cannstream.cli import common
 from cannstream.cli.settings import setting
-from cannstream.cli.terminal import counted, printable, say
+from cannstream.cli.terminal import say
 from cannstream.cli.values import FilePath, Number, OneOf, SinkTarget
+from cannstream.events.broker import is_kafka
+from cannstream.events.text import counted, printable
 from cannstream.pipeline.options import EventOptions
 
 if TYPE_CHECKING:
@@ -176,5 +178,5 @@ def _send(events: "list[Fields]", values: dict[str, Any]) -> None:
         targets[values["sink"]] = values["encoding"]
     for target, encoding in targets.items():
         sink = common.chosen_sink(values | {"sink": target, "encoding": encoding}, append=True)
-        most_bytes = values["kafka_max_message_bytes"] if target.strip().lower().startswith("kafka:") else None
+        most_bytes = values["kafka_max_message_bytes"] if is_kafka(target) else None
         uvloop.run(send_findings(events, sink, encoding, most_bytes))

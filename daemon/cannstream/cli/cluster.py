@@ -1,7 +1,6 @@
 """`cannstream cluster`: findings across ranks."""
 
 import asyncio
-import logging
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,13 +9,12 @@ import uvloop
 
 from cannstream.cli import common
 from cannstream.cli.settings import gather, setting
-from cannstream.cli.terminal import counted, say
+from cannstream.cli.terminal import say
 from cannstream.cli.values import Endpoint, HostAndPort, Number, OneOf, Text
-from cannstream.events.broker import BrokerError, KafkaOptions
+from cannstream.events.broker import BrokerError, KafkaOptions, is_kafka
 from cannstream.events.reader import ReadError
+from cannstream.events.text import counted
 from cannstream.pipeline.options import PipelineError
-
-log = logging.getLogger(__name__)
 
 _KAFKA_LISTEN = Endpoint("127.0.0.1", 9479)
 
@@ -75,16 +73,13 @@ async def _cluster(values: dict[str, Any]) -> None:
     from cannstream.pipeline.cluster import Service
 
     source = values["source"]
-    from_kafka = source.strip().lower().startswith("kafka:")
+    from_kafka = is_kafka(source)
     sink = common.chosen_sink(values, append=True)
     service = Service(Cluster(gather(ClusterOptions, values)), sink, values["encoding"])
     with ExitStack() as stack:
         if listen := values["listen"] or (_KAFKA_LISTEN if from_kafka else None):
-            try:
-                port = stack.enter_context(serve(listen.host, listen.port, service, service.pulse, sink.stats))
-            except OSError as error:
-                raise PipelineError(f"cannot listen on {listen}: {error.strerror or error}; see --listen") from None
-            log.info("metrics are at http://%s/metrics", Endpoint(listen.host, port))
+            server = serve(listen.host, listen.port, service, service.pulse, sink.stats)
+            stack.enter_context(common.announced(listen, server))
         if from_kafka:
             from cannstream.pipeline.cluster_topic import follow_topic
 

@@ -25,7 +25,14 @@ from cannstream.cli.values import (
     SinkTarget,
     Text,
 )
-from cannstream.events.broker import SASL_MECHANISMS, SMALLEST_MESSAGE_LIMIT, BrokerError, KafkaOptions, parse_address
+from cannstream.events.broker import (
+    SASL_MECHANISMS,
+    SMALLEST_MESSAGE_LIMIT,
+    BrokerError,
+    KafkaOptions,
+    is_kafka,
+    parse_address,
+)
 from cannstream.events.labels import WELL_KNOWN
 from cannstream.events.table import DEFAULT_TYPES, EVENT_TYPES
 from cannstream.pipeline.options import EventOptions, PipelineError
@@ -167,7 +174,7 @@ def chosen_sink(values: dict[str, Any], *, append: bool) -> Sink:
 
 
 def _check_cluster_topic(topic: str, sink: str, types: Sequence[str]) -> None:
-    if not sink.strip().lower().startswith("kafka:"):
+    if not is_kafka(sink):
         raise click.UsageError("--kafka-cluster-topic needs a kafka:// sink")
     if missing := [name for name in ("hccl_op", "capture", "heartbeat") if name not in types]:
         raise click.UsageError(f"--kafka-cluster-topic needs {' and '.join(missing)} in --types")

@@ -13,8 +13,9 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from cannstream.cli.terminal import printable, summary
+from cannstream.cli.terminal import summary
 from cannstream.demo.sampler import Sampler
+from cannstream.events.text import printable
 from cannstream.findings.cluster.core import Cluster
 from cannstream.metrics import catalog
 from cannstream.pipeline.daemon import Daemon

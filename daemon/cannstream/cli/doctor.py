@@ -8,9 +8,9 @@ import click
 
 from cannstream.cli import common, run
 from cannstream.cli.settings import gather
-from cannstream.cli.terminal import counted, printable
 from cannstream.doctor.result import Result, Status
 from cannstream.events.broker import KafkaOptions
+from cannstream.events.text import counted, printable
 from cannstream.pipeline.options import DaemonOptions
 from cannstream.sinks.base import SinkError
 

@@ -4,14 +4,10 @@ import logging
 import sys
 import time
 
+from cannstream.events.text import counted, printable
 from cannstream.metrics.progress import Totals
 
 LOG_LEVELS = ("debug", "info", "warning", "error")
-
-
-def printable(text: str) -> str:
-    """The text, with escapes in place of control characters, line separators and undecodable bytes."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def say(line: str) -> None:
@@ -37,10 +33,6 @@ def start_logging(level: str) -> None:
     logging.basicConfig(level=max(number, logging.WARNING), handlers=[handler], force=True)
     logging.getLogger("cannstream").setLevel(number)
     logging.captureWarnings(True)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def summary(totals: Totals, seconds: float) -> str:

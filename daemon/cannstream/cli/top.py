@@ -7,8 +7,8 @@ from contextlib import ExitStack, suppress
 
 import click
 
-from cannstream.cli.terminal import printable
 from cannstream.cli.values import Endpoint, HostAndPort, Number
+from cannstream.events.text import printable
 from cannstream.pipeline.options import PipelineError
 
 

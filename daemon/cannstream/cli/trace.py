@@ -14,9 +14,10 @@ import click
 
 from cannstream.cli import common
 from cannstream.cli.settings import gather
-from cannstream.cli.terminal import counted, say
+from cannstream.cli.terminal import say
 from cannstream.cli.values import FilePath, SinkTarget
 from cannstream.events.broker import KafkaOptions
+from cannstream.events.text import counted
 from cannstream.pipeline.options import PipelineError
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from cannstream.doctor.files import check_file_sink, check_state, is_locked
 from cannstream.doctor.kafka import check_kafka
 from cannstream.doctor.listen import check_listen
 from cannstream.doctor.result import Result, Status
-from cannstream.events.broker import KafkaOptions
+from cannstream.events.broker import KafkaOptions, is_kafka
 from cannstream.pipeline.options import DaemonOptions, EventOptions
 
 
@@ -23,7 +23,7 @@ def check_node(
     daemon_runs = is_locked(daemon.state_dir / "lock")
     yield check_state(daemon.state_dir, in_use=daemon_runs)
     yield check_listen(listen, daemon_runs=daemon_runs)
-    if sink.strip().lower().startswith("kafka:"):
+    if is_kafka(sink):
         yield from uvloop.run(check_kafka(sink, kafka, events))
     else:
         yield check_file_sink(sink, events.encoding, daemon_runs=daemon_runs)

@@ -6,11 +6,9 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
-import msgpack
-import orjson
-
 from cannstream.doctor.result import Result, Status
 from cannstream.events.broker import Address, BrokerError, KafkaOptions, connection_arguments, parse_address
+from cannstream.events.encoding import ENCODINGS
 from cannstream.events.table import VERSION
 from cannstream.events.topic import Survey, survey
 from cannstream.pipeline.options import EventOptions
@@ -97,7 +95,7 @@ def _probe(event_type: str, options: EventOptions) -> Parcel:
         "time_ns": time.time_ns(),
         "retracted": True,
     }
-    encoded = orjson.dumps(event) if options.encoding == "json" else msgpack.packb(event)
+    encoded = ENCODINGS[options.encoding].dump(event)
     return Parcel(event_type, f"{options.node}/{NAME}".encode(), [encoded])
 
 

@@ -53,6 +53,11 @@ class KafkaOptions:
     max_message_bytes: int = 1_000_000
 
 
+def is_kafka(target: str) -> bool:
+    """Whether a sink or source is meant as a Kafka address. `parse_address` says if it is a sound one."""
+    return target.strip().lower().startswith("kafka:")
+
+
 def parse_address(url: str) -> Address:
     if "@" in url or "?" in url:
         # The address is not echoed: it may hold a password.

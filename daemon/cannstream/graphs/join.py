@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from cannstream.graphs.finding import Measured
-from cannstream.graphs.kinds import CASES, IFS, is_execute_graph, is_launched
+from cannstream.graphs.kinds import is_execute_graph, is_launched
 from cannstream.graphs.model import Graph, Node
-from cannstream.graphs.motion.kernels import LAUNCHES
+from cannstream.graphs.motion.kernels import BRANCHING, LAUNCHES
 from cannstream.graphs.profile import Device, Profile
 
 
@@ -116,7 +116,7 @@ def _original_names(node: Node) -> list[str]:
 def _in_branches(root: Graph) -> set[str]:
     graphs: set[Graph | None] = set()
     for graph in root.graphs():
-        if graph.owner and (graph.owner.type in IFS | CASES or graph.owner.graph in graphs):
+        if graph.owner and (graph.owner.type in BRANCHING or graph.owner.graph in graphs):
             graphs.add(graph)
     return {node.name for node in root.all_nodes() if node.graph in graphs}
 

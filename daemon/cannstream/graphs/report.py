@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
+from cannstream.events.text import counted
 from cannstream.graphs.advisor import Advice
 from cannstream.graphs.finding import Finding
 from cannstream.graphs.join import Match
 from cannstream.graphs.pricing import Priced
 from cannstream.graphs.schedule import describe
-from cannstream.graphs.wording import counted, duration, shortened, size
+from cannstream.graphs.wording import duration, shortened, size
 
 _FEW_NAMES = 4
 _LONGEST_SENTENCE = 700

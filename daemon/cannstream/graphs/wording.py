@@ -1,17 +1,15 @@
 """Names and figures as people read them."""
 
+from cannstream.events.text import counted, printable
+
 
 def shortened(text: str, most: int) -> str:
     """With escapes for control characters, and without its middle if it is long: names differ at either end."""
     if len(text) > 2 * most:
         text = text[:most] + text[-most:]
-    text = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    text = printable(text)
     end = (most - 3) // 2
     return text if len(text) <= most else f"{text[: most - 3 - end]}...{text[-end:]}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
 def duration(ns: float) -> str:

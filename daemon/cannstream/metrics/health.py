@@ -44,8 +44,3 @@ class Health:
         if (problem := self._sink_stats.problem) is not None:
             reasons.append(problem)
         return reasons
-
-
-def printable(text: str) -> str:
-    """A reason can quote a job's folder name, and ends up on an operator's terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

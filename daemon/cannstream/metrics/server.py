@@ -10,7 +10,8 @@ from typing import Any, Protocol
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
-from cannstream.metrics.health import Health, SinkFigures, printable
+from cannstream.events.text import printable
+from cannstream.metrics.health import Health, SinkFigures
 from cannstream.metrics.progress import Pulse
 from cannstream.metrics.systemd import notifying
 

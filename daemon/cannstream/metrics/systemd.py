@@ -7,7 +7,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cannstream.metrics.health import Health, printable
+from cannstream.events.text import printable
+from cannstream.metrics.health import Health
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import msgpack
 import msgspec
-import orjson
 
+from cannstream.events.encoding import ENCODINGS
 from cannstream.events.reader import ReadError, read
 from cannstream.events.table import Fields
 from cannstream.events.types import CLASSES, CaptureEvent
@@ -70,7 +69,7 @@ class _Feed:
 
 
 async def send_findings(events: Sequence[Fields], sink: Sink, encoding: str, most_bytes: int | None) -> None:
-    encode: Callable[[Fields], bytes] = orjson.dumps if encoding == "json" else msgpack.packb
+    encode = ENCODINGS[encoding].dump
     await sink.start()
     try:
         with suppress(PipeClosed):

@@ -8,11 +8,10 @@ import time
 from concurrent.futures import Future
 from contextlib import suppress
 
-import msgpack
 import msgspec
-import orjson
 from prometheus_client import CollectorRegistry, ProcessCollector
 
+from cannstream.events.encoding import ENCODINGS
 from cannstream.events.reader import read
 from cannstream.events.table import Fields
 from cannstream.findings.cluster.collector import ClusterCollector
@@ -34,7 +33,7 @@ class Service:
         self.registry = CollectorRegistry()
         self.registry.register(ClusterCollector(cluster))
         ProcessCollector(registry=self.registry)
-        self._encode = orjson.dumps if encoding == "json" else msgpack.packb
+        self._encode = ENCODINGS[encoding].dump
 
     def send(self, findings: list[Fields]) -> None:
         for event in findings:

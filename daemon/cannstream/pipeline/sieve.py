@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cannstream.associate.links import OF_GRAPH, is_graph_task, operator_names
-from cannstream.events.table import Form, Table
+from cannstream.events.table import Form, Table, classified
 from cannstream.findings.analyst import Subject
 from cannstream.pipeline.options import EventOptions
 from cannstream.pipeline.sampling import Sampler
@@ -92,9 +92,6 @@ def _sampler(one_in: int, subject: Subject, saved: Mapping[str, bytes]) -> Sampl
 
 
 def _by_form(table: Table, name: str, judge: Callable[[Form], bool]) -> Flags:
-    forms = table.forms.compact()
-    for form in forms.values:
-        if name not in form.derived:
-            form.derived[name] = judge(form)
-    flags: Flags = np.array([form.derived[name] for form in forms.values], bool)[forms.index]
+    verdicts = classified(table.forms, name, judge)
+    flags: Flags = np.array(verdicts.values, bool)[verdicts.index]
     return flags

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from cannstream.events.text import counted
 from cannstream.graphs.autofuse.caveats import caveats
 from cannstream.graphs.autofuse.conversions import conversion_findings
 from cannstream.graphs.autofuse.editing import open_graphs
@@ -12,7 +13,6 @@ from cannstream.graphs.autofuse.savings import costs_a_launch, removal
 from cannstream.graphs.finding import Finding
 from cannstream.graphs.kinds import is_execute_graph
 from cannstream.graphs.model import Graph, Node
-from cannstream.graphs.wording import counted
 
 __all__ = ["ARCHITECTURES", "findings"]
 

@@ -1,8 +1,9 @@
 """Replacing a fusion group by one AscBackend node, whose subgraph holds the members."""
 
-from cannstream.graphs.autofuse.editing import Names, edges_into
+from cannstream.graphs.autofuse.editing import edges_into
 from cannstream.graphs.autofuse.lowering import KIND_OF
 from cannstream.graphs.model import Graph, Node, Port
+from cannstream.graphs.names import Names
 
 MAX_NAME = 140
 

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from cannstream.graphs.autofuse.editing import Names, edges_into, open_graphs
+from cannstream.graphs.autofuse.editing import edges_into, open_graphs
 from cannstream.graphs.model import Graph, Node, Port, Use
+from cannstream.graphs.names import Names
 
 MARK = "_is_insert_before_autofuse"
 

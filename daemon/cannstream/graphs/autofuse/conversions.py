@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
+from cannstream.events.text import counted
 from cannstream.graphs.autofuse.casts import is_marked
 from cannstream.graphs.autofuse.savings import removal
 from cannstream.graphs.autofuse.subexpressions import described
 from cannstream.graphs.finding import Finding
 from cannstream.graphs.kinds import VIEWS
 from cannstream.graphs.model import Graph, Node, Port, Tensor
-from cannstream.graphs.wording import counted
 
 # Bits of precision and of exponent, and whether there is a sign.
 _NUMBERS = {

@@ -9,22 +9,6 @@ FUSED = frozenset({"AscBackend", "FusedAscBackend", "AscBackendNoKernelOp"})
 KEEP = "no_need_constant_folding"
 
 
-class Names:
-    """Hands out names that no node has."""
-
-    def __init__(self, root: Graph) -> None:
-        self._taken = {node.name for node in root.all_nodes()}
-        self._count = 0
-
-    def fresh(self, prefix: str, suffix: str = "", limit: int | None = None) -> str:
-        while True:
-            name = f"{prefix}_{self._count}{suffix}"[:limit]
-            self._count += 1
-            if name not in self._taken:
-                self._taken.add(name)
-                return name
-
-
 def open_graphs(root: Graph) -> list[Graph]:
     """The root and its subgraphs, but for the insides of fused nodes."""
     return [graph for graph in root.graphs() if graph.owner is None or graph.owner.type not in FUSED]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from cannstream.events.text import counted
 from cannstream.graphs.autofuse.casts import is_marked, remove_casts
 from cannstream.graphs.autofuse.editing import open_graphs
 from cannstream.graphs.autofuse.grouping import Grouping, has_old_control_flow
@@ -15,7 +16,6 @@ from cannstream.graphs.finding import Finding
 from cannstream.graphs.kinds import OUTPUTS
 from cannstream.graphs.model import Graph, Node
 from cannstream.graphs.schedule import traits_of
-from cannstream.graphs.wording import counted
 
 
 @dataclass(frozen=True, slots=True)

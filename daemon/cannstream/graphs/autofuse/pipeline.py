@@ -4,13 +4,14 @@ from collections.abc import Iterable
 
 from cannstream.graphs.autofuse.backend import replace_group
 from cannstream.graphs.autofuse.casts import insert_casts, remove_casts
-from cannstream.graphs.autofuse.editing import Names, open_graphs
+from cannstream.graphs.autofuse.editing import open_graphs
 from cannstream.graphs.autofuse.folding import fold_constants
 from cannstream.graphs.autofuse.grouping import Grouping, has_old_control_flow
 from cannstream.graphs.autofuse.lowering import Limits, limits_of, obstacles
 from cannstream.graphs.autofuse.reshapes import repair_reshapes
 from cannstream.graphs.autofuse.subexpressions import merge_common_subexpressions
 from cannstream.graphs.model import Graph, Node
+from cannstream.graphs.names import Names
 
 
 def is_single_op(root: Graph) -> bool:

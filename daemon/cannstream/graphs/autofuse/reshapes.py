@@ -2,8 +2,9 @@
 
 import struct
 
-from cannstream.graphs.autofuse.editing import Names, open_graphs
+from cannstream.graphs.autofuse.editing import open_graphs
 from cannstream.graphs.model import Graph, GraphError, Node, Payload, Port, Tensor
+from cannstream.graphs.names import Names
 
 
 def is_beyond_repair(node: Node) -> bool:

@@ -10,7 +10,6 @@ from cannstream.graphs.model import Graph, GraphError, Node, Port, Tensor
 from cannstream.graphs.motion.kernels import (
     BRANCHING,
     RELEASED_INPUT,
-    Names,
     guarders_in,
     inner_data_of,
     input_slot,
@@ -18,6 +17,7 @@ from cannstream.graphs.motion.kernels import (
     output_of,
     subgraphs_of,
 )
+from cannstream.graphs.names import Names
 
 # On a tensor: "host", "device", "following" (host memory right behind its header) or "unknown".
 PLACEMENT = "placement"
@@ -78,7 +78,7 @@ def _lower(node: Node, graph: Graph, names: Names) -> dict[Port, str]:
     if len({len(values) for values in returned}) > 1:
         raise _refusal(node, f"its branches return {' and '.join(str(len(each)) for each in returned)} values")
     node.subgraphs = []
-    for inner in (control_frame(f"{node.name}_CondGraph", len(branches), names.new), *branches):
+    for inner in (control_frame(f"{node.name}_CondGraph", len(branches), names.fresh), *branches):
         node.add_subgraph(inner)
 
     guards = _take_guarders_out(branches, outputs, names)
@@ -106,7 +106,7 @@ def _branches(node: Node, names: Names) -> list[Graph]:
     for number, branch in enumerate([*node.subgraphs, None][:2]):
         if branch is None:
             branch = Graph(f"{node.name}_{label(node, number)}_graph")
-            branch.add(Node(names.new("InnerNetOutput"), "InnerNetOutput"))
+            branch.add(Node(names.fresh("InnerNetOutput"), "InnerNetOutput"))
         branches.append(branch)
     return branches
 
@@ -145,7 +145,7 @@ def _insert(kind: str, branch: Graph, output: Node, slots: list[int], names: Nam
     """One node, with a port for each of these inputs of the branch's output."""
     if slots:
         values = [output.inputs[slot] for slot in slots]
-        node = branch.add(Node(names.new(kind), kind, values, output_tensors=[v.tensor for v in values if v]))
+        node = branch.add(Node(names.fresh(kind), kind, values, output_tensors=[v.tensor for v in values if v]))
         for port, slot in enumerate(slots):
             output.set_input(slot, Port(node, port))
 
@@ -161,7 +161,7 @@ def _guard_outputs(node: Node, graph: Graph, guards: dict[int, str], names: Name
     guarders = {}
     for slot, kind in sorted(guards.items()):
         value = Port(node, slot)
-        guarders[value] = graph.add(Node(names.new(kind), kind, [value], attrs={RELEASED_INPUT: 0}))
+        guarders[value] = graph.add(Node(names.fresh(kind), kind, [value], attrs={RELEASED_INPUT: 0}))
         node.attrs[GUARDER_TYPE] = kind
     for reader, slot in readers:
         if (read := reader.inputs[slot]) in guarders and reader.type not in OUTPUTS:

@@ -2,13 +2,13 @@
 
 from collections import Counter
 
+from cannstream.events.text import counted
 from cannstream.graphs.finding import Finding
 from cannstream.graphs.kinds import CONSTANTS
 from cannstream.graphs.model import Graph
 from cannstream.graphs.motion.kernels import LAUNCHES
 from cannstream.graphs.motion.move import Motion, move_constants
 from cannstream.graphs.motion.selection import Reason, Stay
-from cannstream.graphs.wording import counted
 
 _BEFORE_THE_PASS = ("ExeGraphBeforeOptimize", "AfterZeroCopy")
 _REASONS: dict[Reason, tuple[str, str]] = {

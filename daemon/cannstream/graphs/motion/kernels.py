@@ -4,8 +4,6 @@ Input i of a node is what the InnerData with `index` i gives in its subgraphs, a
 subgraph's InnerNetOutput. Init's outputs reach Main and DeInit that way too, by edges in the root.
 """
 
-from itertools import count
-
 from cannstream.graphs.kinds import CASES, IFS, OUTPUTS, WHILES
 from cannstream.graphs.model import Graph, Node, Port
 
@@ -71,13 +69,3 @@ def loop_carried(node: Node) -> int:
     # The descriptors may be missing, but the body returns as many.
     returned = [len(output.inputs) for graph in subgraphs_of(node) if (output := output_of(graph))]
     return max([len(node.output_tensors), *returned])
-
-
-class Names:
-    """Gives out names that no node of a graph has."""
-
-    def __init__(self, root: Graph) -> None:
-        self._taken, self._numbers = {node.name for node in root.all_nodes()}, count()
-
-    def new(self, stem: str) -> str:
-        return next(name for number in self._numbers if (name := f"{stem}_{number}") not in self._taken)

@@ -6,7 +6,6 @@ from cannstream.graphs.kinds import CONSTANTS
 from cannstream.graphs.model import Graph, Node, Port, Tensor
 from cannstream.graphs.motion.kernels import (
     BRANCHING,
-    Names,
     inner_data_of,
     input_slot,
     is_control_frame,
@@ -16,6 +15,7 @@ from cannstream.graphs.motion.kernels import (
     subgraphs_of,
 )
 from cannstream.graphs.motion.selection import TWIN_TYPES, Selection, Stay, select
+from cannstream.graphs.names import Names
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +50,7 @@ def move_constants(root: Graph) -> Motion:
 class _Mover:
     def __init__(self, root: Graph, init: Graph, main: Graph, deinit: Graph) -> None:
         self._init, self._deinit, self._names = init, deinit, Names(root)
-        self._exports = output_of(init) or init.add(Node(self._names.new("InnerNetOutput"), "InnerNetOutput"))
+        self._exports = output_of(init) or init.add(Node(self._names.fresh("InnerNetOutput"), "InnerNetOutput"))
         # For InnerData and twins, the value in Init that is the same as their first output.
         self.origins = {node: Port(twin) for node, twin in _twins(init, main).items()}
         self._last_of_init = [
@@ -123,7 +123,7 @@ class _Mover:
         if not self._last_of_init:
             return
         if self._barrier is None:
-            self._barrier = self._init.add(Node(self._names.new("NoOp"), "NoOp"))
+            self._barrier = self._init.add(Node(self._names.fresh("NoOp"), "NoOp"))
             for before in self._last_of_init:
                 self._barrier.add_control(before)
         node.add_control(self._barrier)
@@ -141,7 +141,7 @@ class _Mover:
         port = self._exported[value]
         for level in reversed(levels):
             attrs = {"index": _owner(level).add_input(port)}
-            data = Node(self._names.new("InnerData"), "InnerData", output_tensors=[value.tensor], attrs=attrs)
+            data = Node(self._names.fresh("InnerData"), "InnerData", output_tensors=[value.tensor], attrs=attrs)
             self.origins[level.add(data)], port = value, Port(data)
         return port
 
