@@ -13,7 +13,7 @@ COPY --from=build /opt/cannstream /opt/cannstream
 # Not CANNSTREAM_STATE_DIR, which would win over a settings file.
 ENV PATH=/opt/cannstream/bin:$PATH XDG_STATE_HOME=/var/lib
 # The base has no bytecode for the standard library, and a read-only container could keep none. Importing writes it.
-RUN python -c "import cannstream.cli, cannstream.pipeline.cluster_topic, cannstream.sinks.kafka, cannstream.workers.commands"
+RUN python -c "import cannstream.cli, cannstream.cluster.consumer, cannstream.sinks.kafka, cannstream.service.worker_commands"
 RUN install -d -m 0700 -o 65532 -g 65532 /var/lib/cannstream
 USER 65532:65532
 EXPOSE 9478 9479

@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec import inspect
 
-from cannstream.events.reader import READABLE_VERSION
 from cannstream.events.types import CLASSES, Event
+from cannstream.reader.source import READABLE_VERSION
 
 Schema = dict[str, Any]
 

@@ -5,7 +5,6 @@ The names here are the public Python interface: `read`, and what it takes and gi
 
 from typing import TYPE_CHECKING
 
-from cannstream.events.reader import ReadError, ReadWarning, read
 from cannstream.events.types import (
     ApiEvent,
     CaptureEvent,
@@ -26,6 +25,7 @@ from cannstream.events.types import (
     Tensor,
     UnknownEvent,
 )
+from cannstream.reader.source import ReadError, ReadWarning, read
 
 __all__ = [
     "ApiEvent",
@@ -53,13 +53,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from cannstream.events.broker import KafkaOptions
+    from cannstream.kafka.connection import KafkaOptions
 else:
 
     def __getattr__(name: str) -> object:
         # Loaded on first use: its module brings in NumPy, which a consumer of files does not need.
         if name != "KafkaOptions":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from cannstream.events.broker import KafkaOptions
+        from cannstream.kafka.connection import KafkaOptions
 
         return KafkaOptions

@@ -12,11 +12,11 @@ from jsonschema import Draft202012Validator
 
 import cannstream
 from cannstream.cli import commands
+from cannstream.cluster.core import Cluster
 from cannstream.demo.records import TaskType, task_track
 from cannstream.demo.writer import CaptureWriter, Process
-from cannstream.events import topic as topics
 from cannstream.events.table import EVENT_TYPES
-from cannstream.findings.cluster.core import Cluster
+from cannstream.kafka import topic as topics
 from support.command import COMMAND, environment
 from support.daemon import Daemon
 from support.kafka import Broker, free_port

@@ -10,8 +10,9 @@ import pytest
 
 from cannstream.cli import commands, main
 from cannstream.cli.settings import Secret, Setting, all_settings, gather
-from cannstream.events.broker import KafkaOptions
-from cannstream.pipeline.options import DaemonOptions, EventOptions
+from cannstream.engine.options import EventOptions
+from cannstream.kafka.connection import KafkaOptions
+from cannstream.service.options import DaemonOptions
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
 SETTINGS = all_settings(commands)

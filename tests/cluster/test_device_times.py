@@ -8,15 +8,15 @@ from types import SimpleNamespace
 import pytest
 
 from cannstream.capture.discovery import Location
+from cannstream.cluster.core import Cluster
 from cannstream.demo.eager import STEP_NS
 from cannstream.demo.faults import Fault
 from cannstream.demo.job import Job
-from cannstream.findings.cluster.core import Cluster
+from cannstream.engine.event_writer import Delivery
+from cannstream.engine.options import EventOptions
 from cannstream.metrics.progress import Totals
-from cannstream.pipeline.options import EventOptions
-from cannstream.pipeline.outlet import Delivery
-from cannstream.pipeline.replay import replay_capture
-from cannstream.pipeline.revisions import Revisions
+from cannstream.service.replay import replay_capture
+from cannstream.state.revisions import Revisions
 from support import ranks
 from support.command import cannstream
 from support.ranks import SECOND, befallen, judged, named

@@ -4,9 +4,9 @@ import random
 import pytest
 from prometheus_client import CollectorRegistry
 
-from cannstream.findings.cluster import core
-from cannstream.findings.cluster.collector import ClusterCollector
-from cannstream.findings.cluster.core import Cluster, ClusterOptions
+from cannstream.cluster import core
+from cannstream.cluster.collector import ClusterCollector
+from cannstream.cluster.core import Cluster, ClusterOptions
 from support import ranks
 from support.command import cannstream
 from support.ranks import INNOCENT, SECOND, befallen, heartbeat, judged, launches, named, split, unmarked

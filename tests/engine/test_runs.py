@@ -7,8 +7,9 @@ import pytest
 from cannstream.demo import records as r
 from cannstream.demo.records import TaskType
 from cannstream.demo.writer import CaptureWriter, Origin, Process
+from cannstream.engine import devices
+from cannstream.engine import task_lookup as recall
 from cannstream.events.table import DEFAULT_TYPES
-from cannstream.pipeline import devices, recall
 from support.engine import Live, replayed
 
 T = Origin().stamp + 10**9

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-from cannstream.pipeline import sampling
+from cannstream.engine import sampling
 from support.command import cannstream
 from support.engine import Live, replayed
 from support.ranks import make

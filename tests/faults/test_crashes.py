@@ -7,7 +7,7 @@ import pytest
 
 from cannstream.demo.eager import STEP_NS
 from cannstream.demo.job import Job
-from cannstream.pipeline import checkpoint
+from cannstream.state import checkpoint
 from support.command import cannstream
 from support.corpus import assert_all_match, assert_same, copy_cases, replayed, settled
 from support.daemon import Daemon

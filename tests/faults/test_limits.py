@@ -15,7 +15,7 @@ from cannstream.capture.discovery import MAX_DEPTH, Finder
 from cannstream.capture.info import MAX_CONTROL_BYTES, CaptureError
 from cannstream.demo import records as r
 from cannstream.demo.writer import CaptureWriter
-from cannstream.pipeline import intake
+from cannstream.engine import capture_reader as intake
 from support import floods
 from support.engine import Live, finish, replayed
 from support.floods import T

@@ -29,7 +29,7 @@ from cannstream.capture.dictionaries import Dictionaries
 from cannstream.capture.folder import Folder
 from cannstream.capture.info import CaptureError, read_clock, read_end_ns, read_info
 from cannstream.capture.records import KINDS
-from cannstream.pipeline import checkpoint
+from cannstream.state import checkpoint
 from support.engine import Live, finish, replayed
 from support.tangles import START, arrive, write_tangle
 

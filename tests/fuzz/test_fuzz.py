@@ -11,8 +11,8 @@ import pytest
 from cannstream.capture.dictionaries import Bookmark
 from cannstream.capture.follow import Cursor
 from cannstream.capture.info import Clock
-from cannstream.pipeline import checkpoint
-from cannstream.pipeline.checkpoint import Checkpoint, Publishing, Reading, Redo
+from cannstream.state import checkpoint
+from cannstream.state.checkpoint import Checkpoint, Publishing, Reading, Redo
 
 HERE = Path(__file__).parent
 READING = Reading(Clock(1, 1, 1.0))

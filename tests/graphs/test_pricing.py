@@ -18,7 +18,7 @@ from cannstream.graphs.pricing import ranked
 from cannstream.graphs.profile import Profile
 from cannstream.graphs.reading import read_dump
 from cannstream.graphs.reading.writer import dump_text
-from cannstream.pipeline.advice import read_profile
+from cannstream.views.advice import read_profile
 from support.command import cannstream
 from support.shared import CASES, CORPUS, needs_shared
 

@@ -11,9 +11,9 @@ from cannstream.capture.info import read_info
 from cannstream.capture.labels_file import MAX_FILE_BYTES, NAME
 from cannstream.capture.path_pattern import PathPattern
 from cannstream.demo.writer import CaptureWriter
+from cannstream.engine.options import EventOptions
 from cannstream.events.labels import WELL_KNOWN
-from cannstream.pipeline.options import EventOptions
-from cannstream.pipeline.ownership import MAX_VALUE_LENGTH, ownership
+from cannstream.service.ownership import MAX_VALUE_LENGTH, ownership
 
 PARTS = ("team", "llama", "pod-0", "PROF")
 

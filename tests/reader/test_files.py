@@ -12,9 +12,9 @@ import pytest
 
 import cannstream
 from cannstream import ReadError, ReadWarning, read
-from cannstream.events import files, framing
-from cannstream.events.reader import READABLE_VERSION
 from cannstream.events.table import VERSION
+from cannstream.reader import files, framing
+from cannstream.reader.source import READABLE_VERSION
 
 pytestmark = pytest.mark.filterwarnings("error")
 

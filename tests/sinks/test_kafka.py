@@ -7,9 +7,9 @@ import orjson
 import pytest
 from aiokafka import AIOKafkaProducer
 
-from cannstream.events import topic as topic_module
-from cannstream.events.broker import BrokerError, KafkaOptions
-from cannstream.events.topic import read_topic, read_topic_async
+from cannstream.kafka import topic as topic_module
+from cannstream.kafka.connection import BrokerError, KafkaOptions
+from cannstream.kafka.topic import read_topic, read_topic_async
 from support.kafka import free_port
 from support.kafka_sink import deliver, make_events, parcel_of, read_all, started, until_problem
 

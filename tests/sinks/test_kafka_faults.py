@@ -5,9 +5,9 @@ import socket
 import threading
 import time
 
-from cannstream.events import topic as topic_module
-from cannstream.events.broker import KafkaOptions
-from cannstream.events.topic import read_topic_async
+from cannstream.kafka import topic as topic_module
+from cannstream.kafka.connection import KafkaOptions
+from cannstream.kafka.topic import read_topic_async
 from cannstream.sinks import kafka as kafka_module
 from cannstream.sinks.queued import MAX_PENDING_BYTES
 from support.kafka import free_port

@@ -3,7 +3,7 @@ import logging
 
 import pytest
 
-from cannstream.events.broker import BrokerError
+from cannstream.kafka.connection import BrokerError
 from cannstream.sinks import kafka as kafka_module
 from support.certificates import make_certificates
 from support.kafka import Broker

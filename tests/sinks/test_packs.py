@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from aiokafka import AIOKafkaConsumer
 
-from cannstream.events.topic import decode
+from cannstream.kafka.topic import decode
 from support.command import cannstream, started, wait_for
 from support.kafka_sink import deliver, make_events, parcel_of, read_all
 from support.ranks import make

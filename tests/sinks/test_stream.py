@@ -9,7 +9,7 @@ from pathlib import Path
 import msgpack
 import pytest
 
-from cannstream.events.broker import KafkaOptions
+from cannstream.kafka.connection import KafkaOptions
 from cannstream.sinks import stream
 from cannstream.sinks.base import Parcel, PipeClosed, SinkError
 from cannstream.sinks.choose import open_sink

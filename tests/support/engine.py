@@ -9,15 +9,15 @@ import orjson
 from cannstream.capture.discovery import Location
 from cannstream.capture.info import read_clock, read_end_ns, read_info
 from cannstream.capture.losses import Rewritten
+from cannstream.engine.engine import Engine
+from cannstream.engine.event_writer import Delivery
+from cannstream.engine.options import EventOptions
 from cannstream.events.table import EVENT_TYPES
 from cannstream.metrics.progress import Totals
-from cannstream.pipeline import checkpoint
-from cannstream.pipeline.checkpoint import Checkpoint
-from cannstream.pipeline.engine import Engine
-from cannstream.pipeline.options import EventOptions
-from cannstream.pipeline.outlet import Delivery
-from cannstream.pipeline.replay import replay_capture
-from cannstream.pipeline.revisions import Revisions
+from cannstream.service.replay import replay_capture
+from cannstream.state import checkpoint
+from cannstream.state.checkpoint import Checkpoint
+from cannstream.state.revisions import Revisions
 
 CONCLUSIONS = ("step", "finding", "hccl_run")
 

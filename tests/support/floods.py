@@ -17,7 +17,7 @@ from cannstream.capture.records import KINDS
 from cannstream.demo import records as r
 from cannstream.demo.records import Level, TaskType
 from cannstream.demo.writer import CaptureWriter, Origin
-from cannstream.pipeline.replay import replay_capture
+from cannstream.service.replay import replay_capture
 from support.engine import Collected
 
 T = Origin().stamp

@@ -7,8 +7,8 @@ import time
 import msgpack
 import orjson
 
-from cannstream.events.broker import KafkaOptions
-from cannstream.events.topic import read_topic
+from cannstream.kafka.connection import KafkaOptions
+from cannstream.kafka.topic import read_topic
 from cannstream.sinks.base import Parcel
 from cannstream.sinks.choose import open_sink
 

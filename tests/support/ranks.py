@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections import Counter
 
-from cannstream.findings.cluster.core import Cluster
+from cannstream.cluster.core import Cluster
 from support.command import cannstream
 from support.shared import KIT
 

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from cannstream.cli import commands
 from cannstream.cli.trace import duration_ns, moment_ns
-from cannstream.pipeline.options import PipelineError
+from cannstream.errors import CommandError
 from cannstream.views import excerpt
 from cannstream.views.perfetto import MOST_LANES, Slice, TraceWriter
 from support.command import cannstream
@@ -106,9 +106,9 @@ def test_an_impossible_time_costs_only_its_event(drawn):
 def test_an_empty_or_overfull_window_writes_nothing(drawn, monkeypatch, tmp_path):
     monkeypatch.setattr(excerpt, "MOST_EVENTS", 2)
     events = [api(str(at), at, at) for at in range(3)]
-    with pytest.raises(PipelineError, match=r"has 3 events.*--length"):
+    with pytest.raises(CommandError, match=r"has 3 events.*--length"):
         drawn(events)
-    with pytest.raises(PipelineError, match="no event is in the window"):
+    with pytest.raises(CommandError, match="no event is in the window"):
         drawn(events, "--start", "1")
     assert not (tmp_path / "out").exists()
     assert len(drawn(events, "--length", "2ns")) == 2

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cannstream.associate.scene import FLIP_TASK, only_tasks
+from cannstream.associate.placement import FLIP_TASK, only_tasks
 from cannstream.associate.source import LAST_STAMP, Source, Traits
 from cannstream.capture.records import LAST_PLACE, Ints, Records
 

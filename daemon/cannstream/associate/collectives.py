@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from cannstream.associate import digest
-from cannstream.associate.meanings import Meanings
 from cannstream.associate.naming import Namer, enum_name, known
+from cannstream.associate.operator_cache import Meanings
 from cannstream.associate.paths import NONE, padded
-from cannstream.associate.scene import Scene
+from cannstream.associate.placement import Scene
 from cannstream.associate.tasks import model_columns, operator_at, operator_digests, span_at, span_digests
 from cannstream.associate.view import View, event_keys
 from cannstream.capture.enums import HCCL_DATA_TYPE

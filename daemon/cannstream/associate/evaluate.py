@@ -6,8 +6,8 @@ from functools import cached_property
 
 from cannstream.associate import plain_events, sequence
 from cannstream.associate.collectives import Collectives
-from cannstream.associate.meanings import Meanings
-from cannstream.associate.scene import Scene
+from cannstream.associate.operator_cache import Meanings
+from cannstream.associate.placement import Scene
 from cannstream.associate.surplus import Surplus, of_collectives, of_fusions
 from cannstream.associate.tasks import TaskBuilder
 from cannstream.associate.view import View

@@ -3,10 +3,10 @@
 import numpy as np
 
 from cannstream.associate import digest
-from cannstream.associate.meanings import Meanings
 from cannstream.associate.naming import Namer, Span, known, level_name
+from cannstream.associate.operator_cache import Meanings
 from cannstream.associate.paths import NONE
-from cannstream.associate.scene import Scene
+from cannstream.associate.placement import Scene
 from cannstream.associate.view import View, event_keys
 from cannstream.associate.window import Window
 from cannstream.capture.records import ACL, FUSION_SIZES

@@ -9,11 +9,11 @@ import numpy as np
 from cannstream.associate import digest, rules, surplus
 from cannstream.associate.batches import stream_keys
 from cannstream.associate.copies import NOTHING, copy_column
-from cannstream.associate.meanings import Meanings
 from cannstream.associate.naming import Namer, Span
+from cannstream.associate.operator_cache import Meanings
 from cannstream.associate.paths import NONE, padded
+from cannstream.associate.placement import Attached, Placed, Scene
 from cannstream.associate.ranges import spread_ranges
-from cannstream.associate.scene import Attached, Placed, Scene
 from cannstream.associate.tensors import tensor_columns, tensors_in
 from cannstream.associate.transfers import MAX_CONTEXTS, Transfers, range_contexts
 from cannstream.associate.view import View, event_keys

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from cannstream.associate import digest
 from cannstream.associate.paths import NONE
+from cannstream.associate.placement import Attached
 from cannstream.associate.ranges import spread_ranges
-from cannstream.associate.scene import Attached
 from cannstream.capture.enums import TENSOR_DTYPE, TENSOR_FORMAT
 from cannstream.capture.records import NO_ID, TENSOR_WORDS, Ints
 from cannstream.events.table import Choice, Fields, Piece

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from cannstream.associate import digest
-from cannstream.associate.meanings import Meanings
 from cannstream.associate.naming import Namer, Span, enum_name, known
+from cannstream.associate.operator_cache import Meanings
 from cannstream.associate.paths import NONE, padded
-from cannstream.associate.scene import Attached, Scene
+from cannstream.associate.placement import Attached, Scene
 from cannstream.capture.enums import HCCL_DATA_TYPE, HCCL_LINK, HCCL_RDMA_TYPE, HCCL_TRANSPORT
 from cannstream.capture.records import HCCL, NO_ID, Ints
 from cannstream.events.table import Choice, Fields, Piece, present

@@ -6,7 +6,7 @@ import numpy as np
 
 from cannstream.associate.acl_graphs import AclGraphs
 from cannstream.associate.batches import Batches
-from cannstream.associate.meanings import Memory
+from cannstream.associate.operator_cache import Memory
 from cannstream.associate.source import Source, Traits
 from cannstream.capture.info import Clock
 from cannstream.capture.names import Names

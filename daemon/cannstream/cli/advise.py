@@ -15,9 +15,9 @@ from cannstream.cli import common
 from cannstream.cli.settings import setting
 from cannstream.cli.terminal import say
 from cannstream.cli.values import FilePath, Number, OneOf, SinkTarget
-from cannstream.events.broker import is_kafka
+from cannstream.engine.options import EventOptions
 from cannstream.events.text import counted, printable
-from cannstream.pipeline.options import EventOptions
+from cannstream.kafka.connection import is_kafka
 
 if TYPE_CHECKING:
     from cannstream.events.table import Fields
@@ -53,8 +53,8 @@ def advise(dumps: tuple[Path, ...], **values: Any) -> None:
     Each DUMP is a graph that the Graph Engine, torchair or ATC wrote. A file sink is appended to.
     """
     from cannstream.graphs.model import GraphError
-    from cannstream.pipeline import allocation
-    from cannstream.pipeline.advice import read_profile
+    from cannstream.service import allocation
+    from cannstream.views.advice import read_profile
 
     _check(dumps, values)
     allocation.tune()
@@ -168,8 +168,8 @@ def _events(advice: "Advice", path: Path, values: dict[str, Any]) -> "list[Field
 
 
 def _send(events: "list[Fields]", values: dict[str, Any]) -> None:
-    from cannstream.pipeline.advice import send_findings
-    from cannstream.pipeline.revisions import Revisions
+    from cannstream.state.revisions import Revisions
+    from cannstream.views.advice import send_findings
 
     revisions = Revisions()
     events = [event | {"rev": revisions.next()} for event in events]

@@ -11,10 +11,10 @@ from cannstream.cli import common
 from cannstream.cli.settings import gather, setting
 from cannstream.cli.terminal import say
 from cannstream.cli.values import Endpoint, HostAndPort, Number, OneOf, Text
-from cannstream.events.broker import BrokerError, KafkaOptions, is_kafka
-from cannstream.events.reader import ReadError
+from cannstream.errors import CommandError
 from cannstream.events.text import counted
-from cannstream.pipeline.options import PipelineError
+from cannstream.kafka.connection import BrokerError, KafkaOptions, is_kafka
+from cannstream.reader.source import ReadError
 
 _KAFKA_LISTEN = Endpoint("127.0.0.1", 9479)
 
@@ -64,13 +64,13 @@ def cluster(**values: Any) -> None:
     try:
         uvloop.run(_cluster(values))
     except (ReadError, BrokerError) as error:
-        raise PipelineError(str(error)) from None
+        raise CommandError(str(error)) from None
 
 
 async def _cluster(values: dict[str, Any]) -> None:
-    from cannstream.findings.cluster.core import Cluster, ClusterOptions
+    from cannstream.cluster.core import Cluster, ClusterOptions
+    from cannstream.cluster.runner import Service
     from cannstream.metrics.server import serve
-    from cannstream.pipeline.cluster import Service
 
     source = values["source"]
     from_kafka = is_kafka(source)
@@ -81,7 +81,7 @@ async def _cluster(values: dict[str, Any]) -> None:
             server = serve(listen.host, listen.port, service, service.pulse, sink.stats)
             stack.enter_context(common.announced(listen, server))
         if from_kafka:
-            from cannstream.pipeline.cluster_topic import follow_topic
+            from cannstream.cluster.consumer import follow_topic
 
             options = gather(KafkaOptions, values, "kafka_")
             reading = follow_topic(service, source, options, values["kafka_consumer_group"])

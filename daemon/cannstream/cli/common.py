@@ -25,7 +25,11 @@ from cannstream.cli.values import (
     SinkTarget,
     Text,
 )
-from cannstream.events.broker import (
+from cannstream.engine.options import EventOptions
+from cannstream.errors import CommandError
+from cannstream.events.labels import WELL_KNOWN
+from cannstream.events.table import DEFAULT_TYPES, EVENT_TYPES
+from cannstream.kafka.connection import (
     SASL_MECHANISMS,
     SMALLEST_MESSAGE_LIMIT,
     BrokerError,
@@ -33,13 +37,10 @@ from cannstream.events.broker import (
     is_kafka,
     parse_address,
 )
-from cannstream.events.labels import WELL_KNOWN
-from cannstream.events.table import DEFAULT_TYPES, EVENT_TYPES
-from cannstream.pipeline.options import EventOptions, PipelineError
 from cannstream.sinks.base import Sink
 
 if TYPE_CHECKING:
-    from cannstream.pipeline.daemon import Daemon
+    from cannstream.service.daemon import Daemon
 
 log = logging.getLogger(__name__)
 
@@ -204,6 +205,6 @@ def announced(listen: Endpoint, server: AbstractContextManager[int]) -> Iterator
         try:
             port = stack.enter_context(server)
         except OSError as error:
-            raise PipelineError(f"cannot listen on {listen}: {error.strerror or error}; see --listen") from None
+            raise CommandError(f"cannot listen on {listen}: {error.strerror or error}; see --listen") from None
         log.info("metrics are at http://%s/metrics", Endpoint(listen.host, port))
         yield

@@ -17,7 +17,8 @@ from cannstream.cli import common
 from cannstream.cli.settings import setting
 from cannstream.cli.terminal import say
 from cannstream.cli.values import FilePath, Number, OneOf
-from cannstream.pipeline.options import DaemonOptions, PipelineError
+from cannstream.errors import CommandError
+from cannstream.service.options import DaemonOptions
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ def _write_graph(folder: Path) -> None:
 
     for path in (folder / graph.DUMP, folder / graph.CAPTURE):
         if os.path.lexists(path):
-            raise PipelineError(f"{path} exists already; give --write-graph another folder")
+            raise CommandError(f"{path} exists already; give --write-graph another folder")
     graph.write(folder)
     command = shlex.join(["cannstream", "advise", str(folder / graph.DUMP), "--profile", str(folder)])
     say(f"wrote a graph and a capture of {graph.RUNS} runs of it; now try: {command}")
@@ -94,14 +95,14 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
 
     from cannstream.capture import labels_file
     from cannstream.cli.demo_view import View
+    from cannstream.cluster.collector import ClusterCollector
+    from cannstream.cluster.core import TYPES, Cluster, ClusterOptions
+    from cannstream.cluster.runner import TICK_SECONDS, Service
     from cannstream.demo.faults import Fault
     from cannstream.demo.job import Job
-    from cannstream.demo.sampler import Sampler
-    from cannstream.findings.cluster.collector import ClusterCollector
-    from cannstream.findings.cluster.core import TYPES, Cluster, ClusterOptions
-    from cannstream.pipeline.cluster import TICK_SECONDS, Service
-    from cannstream.pipeline.daemon import Daemon
-    from cannstream.pipeline.state import StateFolder
+    from cannstream.demo.observed_sink import Sampler
+    from cannstream.service.daemon import Daemon
+    from cannstream.state.folder import StateFolder
 
     options = DaemonOptions(watch=(folder / "captures",), state_dir=folder / "state")
     state = StateFolder(options.state_dir)
@@ -151,4 +152,4 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
             await asyncio.wait([working, following])
     working.result()
     if not (following.result() and all_read()):
-        raise PipelineError(f"not every event was delivered: {sink.stats.problem or 'time ran out'}")
+        raise CommandError(f"not every event was delivered: {sink.stats.problem or 'time ran out'}")

@@ -14,11 +14,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from cannstream.cli.terminal import summary
-from cannstream.demo.sampler import Sampler
+from cannstream.cluster.core import Cluster
+from cannstream.demo.observed_sink import Sampler
 from cannstream.events.text import printable
-from cannstream.findings.cluster.core import Cluster
 from cannstream.metrics import catalog
-from cannstream.pipeline.daemon import Daemon
+from cannstream.service.daemon import Daemon
 
 REFRESH_SECONDS = 1.0
 RECENT_EVENTS = 5

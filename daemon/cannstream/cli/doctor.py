@@ -9,9 +9,9 @@ import click
 from cannstream.cli import common, run
 from cannstream.cli.settings import gather
 from cannstream.doctor.result import Result, Status
-from cannstream.events.broker import KafkaOptions
 from cannstream.events.text import counted, printable
-from cannstream.pipeline.options import DaemonOptions
+from cannstream.kafka.connection import KafkaOptions
+from cannstream.service.options import DaemonOptions
 from cannstream.sinks.base import SinkError
 
 _MARGIN = " " * 15

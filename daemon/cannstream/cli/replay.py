@@ -39,7 +39,7 @@ def replay(paths: tuple[Path, ...], **values: Any) -> None:
 
 
 async def _replay(paths: tuple[Path, ...], values: dict[str, Any]) -> None:
-    import cannstream.pipeline.replay as pipeline
+    import cannstream.service.replay as pipeline
 
     began = time.monotonic()
     # Before the sink is opened, so that a mistyped path does not empty the output file.
@@ -56,8 +56,8 @@ async def _replay(paths: tuple[Path, ...], values: dict[str, Any]) -> None:
 
 
 def _replay_in_workers(paths: tuple[Path, ...], values: dict[str, Any]) -> None:
-    from cannstream.pipeline.replay import find
-    from cannstream.workers import commands
+    from cannstream.service import worker_commands as commands
+    from cannstream.service.replay import find
 
     began, totals = time.monotonic(), Totals()
     find(paths)

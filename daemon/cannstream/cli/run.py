@@ -15,10 +15,11 @@ from cannstream.cli import common
 from cannstream.cli.settings import gather, setting, together
 from cannstream.cli.terminal import summary
 from cannstream.cli.values import FilePath, Number
-from cannstream.pipeline.options import DaemonOptions, PipelineError
+from cannstream.errors import CommandError
+from cannstream.service.options import DaemonOptions
 
 if TYPE_CHECKING:
-    from cannstream.pipeline.state import StateFolder
+    from cannstream.state.folder import StateFolder
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +100,7 @@ async def _run(values: dict[str, Any]) -> None:
     stop = asyncio.Event()
     common.on_stop_signal(stop.set)
 
-    from cannstream.pipeline.daemon import Daemon
+    from cannstream.service.daemon import Daemon
 
     began = time.monotonic()
     options = gather(DaemonOptions, values)
@@ -113,7 +114,7 @@ async def _run(values: dict[str, Any]) -> None:
 
 def _run_workers(values: dict[str, Any]) -> None:
     from cannstream.metrics.server import serve_registry
-    from cannstream.workers import commands
+    from cannstream.service import worker_commands as commands
 
     began, listen = time.monotonic(), values["listen"]
     options = gather(DaemonOptions, values)
@@ -131,11 +132,11 @@ def _run_workers(values: dict[str, Any]) -> None:
 
 def _take_folders(options: DaemonOptions) -> "StateFolder":
     """Comes first, so that a mistyped path or a second daemon touches no sink and no port."""
-    from cannstream.pipeline.state import StateFolder
+    from cannstream.state.folder import StateFolder
 
     for folder in options.watch:
         try:
             os.scandir(folder).close()
         except OSError as error:
-            raise PipelineError(f"cannot watch {folder}: {error.strerror}") from None
+            raise CommandError(f"cannot watch {folder}: {error.strerror}") from None
     return StateFolder(options.state_dir)

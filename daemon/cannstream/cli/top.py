@@ -8,8 +8,8 @@ from contextlib import ExitStack, suppress
 import click
 
 from cannstream.cli.values import Endpoint, HostAndPort, Number
+from cannstream.errors import CommandError
 from cannstream.events.text import printable
-from cannstream.pipeline.options import PipelineError
 
 
 @click.command()
@@ -52,7 +52,7 @@ def _watch(address: Endpoint, interval: float, *, once: bool) -> None:
             except Away as error:
                 problem = f"no daemon at {address}: {error}"
                 if once:
-                    raise PipelineError(problem) from None
+                    raise CommandError(problem) from None
                 history, lines, is_whole = History(), [Text(printable(f"{problem}; trying again"), "bold red")], True
             if screen:
                 screen.update(Group(*lines))

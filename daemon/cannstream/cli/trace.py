@@ -16,9 +16,9 @@ from cannstream.cli import common
 from cannstream.cli.settings import gather
 from cannstream.cli.terminal import say
 from cannstream.cli.values import FilePath, SinkTarget
-from cannstream.events.broker import KafkaOptions
+from cannstream.errors import CommandError
 from cannstream.events.text import counted
-from cannstream.pipeline.options import PipelineError
+from cannstream.kafka.connection import KafkaOptions
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def trace(
 
     SOURCE is a folder of captures, a file of events, - for standard input, or kafka://HOST:PORT/TOPIC.
     """
-    from cannstream.pipeline.replay import find
+    from cannstream.service.replay import find
     from cannstream.views.excerpt import Excerpt, Window
     from cannstream.views.sources import add_captures, add_events
     from cannstream.views.timeline import write_trace
@@ -85,9 +85,9 @@ def trace(
                 find([Path(source)])
                 try:
                     add_captures(excerpt, Path(source))
-                except PipelineError as error:
+                except CommandError as error:
                     log.error("%s", error)
-                    failure = PipelineError("the trace lacks what could not be read")
+                    failure = CommandError("the trace lacks what could not be read")
             else:
                 add_events(excerpt, source, gather(KafkaOptions, values, "kafka_"))
             if excerpt.unplaced:
@@ -96,7 +96,7 @@ def trace(
             with output.open("wb") as file:
                 write_trace(excerpt.events(), begin_ns, file)
     except sqlite3.OperationalError as error:
-        raise PipelineError(f"cannot keep events in a temporary file: {error}; see TMPDIR") from None
+        raise CommandError(f"cannot keep events in a temporary file: {error}; see TMPDIR") from None
     say(f"wrote {counted(number, 'event')} from {begin_ns} on to {output}; open it at https://ui.perfetto.dev")
     if failure:
         raise failure

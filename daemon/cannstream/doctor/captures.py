@@ -16,8 +16,8 @@ from cannstream.capture.info import CaptureError, CaptureInfo, read_info
 from cannstream.capture.slices import list_slices
 from cannstream.doctor import access
 from cannstream.doctor.result import Result, Status, some
-from cannstream.pipeline.options import EventOptions
-from cannstream.pipeline.ownership import ownership
+from cannstream.engine.options import EventOptions
+from cannstream.service.ownership import ownership
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,9 @@ from cannstream.doctor.files import check_file_sink, check_state, is_locked
 from cannstream.doctor.kafka import check_kafka
 from cannstream.doctor.listen import check_listen
 from cannstream.doctor.result import Result, Status
-from cannstream.events.broker import KafkaOptions, is_kafka
-from cannstream.pipeline.options import DaemonOptions, EventOptions
+from cannstream.engine.options import EventOptions
+from cannstream.kafka.connection import KafkaOptions, is_kafka
+from cannstream.service.options import DaemonOptions
 
 
 def check_node(

@@ -7,11 +7,11 @@ from contextlib import ExitStack
 from typing import Any
 
 from cannstream.doctor.result import Result, Status
-from cannstream.events.broker import Address, BrokerError, KafkaOptions, connection_arguments, parse_address
+from cannstream.engine.options import EventOptions
 from cannstream.events.encoding import ENCODINGS
 from cannstream.events.table import VERSION
-from cannstream.events.topic import Survey, survey
-from cannstream.pipeline.options import EventOptions
+from cannstream.kafka.connection import Address, BrokerError, KafkaOptions, connection_arguments, parse_address
+from cannstream.kafka.topic import Survey, survey
 from cannstream.sinks.base import Parcel
 from cannstream.sinks.kafka import KafkaSink
 

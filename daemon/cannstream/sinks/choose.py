@@ -10,11 +10,11 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from cannstream.events.broker import BrokerError, KafkaOptions, parse_address
+from cannstream.kafka.connection import BrokerError, KafkaOptions, parse_address
 from cannstream.sinks.base import Sink, SinkError
-from cannstream.sinks.baton import Baton
 from cannstream.sinks.stream import StreamSink
 from cannstream.sinks.tail import ForeignFile, mend
+from cannstream.sinks.write_lock import Baton
 
 log = logging.getLogger(__name__)
 

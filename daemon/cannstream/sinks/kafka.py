@@ -16,12 +16,12 @@ import msgpack
 import orjson
 import uvloop
 
-from cannstream.events.broker import SMALLEST_MESSAGE_LIMIT, Address, BrokerError, KafkaOptions, connection_arguments
-from cannstream.events.topic import survey
-from cannstream.sinks.backlog import ROUND_BYTES, Backlog, Batch
+from cannstream.kafka.connection import SMALLEST_MESSAGE_LIMIT, Address, BrokerError, KafkaOptions, connection_arguments
+from cannstream.kafka.producer import Disconnected, Producer, TooLarge
+from cannstream.kafka.topic import survey
 from cannstream.sinks.base import Oversize, Parcel
-from cannstream.sinks.producer import Disconnected, Producer, TooLarge
 from cannstream.sinks.queued import QueuedSink, Receipt
+from cannstream.sinks.send_queue import ROUND_BYTES, Backlog, Batch
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from cannstream.sinks.base import Parcel, PipeClosed, SinkError
-from cannstream.sinks.baton import Baton
 from cannstream.sinks.queued import QueuedSink, Receipt
+from cannstream.sinks.write_lock import Baton
 
 RETRY_SECONDS = 0.5
 BLOCKED_SECONDS = 5.0

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import orjson
 
+from cannstream.errors import CommandError
 from cannstream.events.table import Fields
-from cannstream.pipeline.options import PipelineError
 
 MOST_EVENTS = 1_000_000
 DRAWN_TYPES = ("api", "task", "hccl_op", "run", "step", "finding", "capture")
@@ -77,16 +77,16 @@ class Excerpt:
             " FROM events"
         ).fetchone()
         if origin is None:
-            raise PipelineError("the source has no event that can be drawn")
+            raise CommandError("the source has no event that can be drawn")
         begin, end = self._window.bounds(origin)
         self._bounds = {"begin": begin, "end": end}
         [(number,)] = self._database.execute(f"SELECT count(*) FROM events WHERE {_INSIDE}", self._bounds)
         extent = f"the source covers {(latest - origin) / 1e9:.6f} s from {origin}"
         if not number:
-            raise PipelineError(f"no event is in the window; {extent}")
+            raise CommandError(f"no event is in the window; {extent}")
         if number > MOST_EVENTS:
             limit = f"the window has {number:,} events, and a trace may have {MOST_EVENTS:,}"
-            raise PipelineError(f"{limit}; shorten it with --length ({extent})")
+            raise CommandError(f"{limit}; shorten it with --length ({extent})")
         return begin, number
 
     def events(self) -> Iterator[tuple[bytes, Fields]]:

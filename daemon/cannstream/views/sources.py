@@ -6,11 +6,12 @@ from pathlib import Path
 import msgspec
 import orjson
 
-from cannstream.events.broker import KafkaOptions
-from cannstream.events.reader import ReadError, read
+from cannstream.engine.options import EventOptions
+from cannstream.errors import CommandError
+from cannstream.kafka.connection import KafkaOptions
 from cannstream.metrics.progress import Totals
-from cannstream.pipeline.options import EventOptions, PipelineError
-from cannstream.pipeline.replay import replay
+from cannstream.reader.source import ReadError, read
+from cannstream.service.replay import replay
 from cannstream.sinks.base import Parcel
 from cannstream.sinks.immediate import ImmediateSink
 from cannstream.views.excerpt import DRAWN_TYPES, Excerpt
@@ -21,7 +22,7 @@ def add_events(excerpt: Excerpt, source: str, kafka: KafkaOptions) -> None:
         for event in read(source, kafka=kafka):
             excerpt.add(msgspec.to_builtins(event))
     except ReadError as error:
-        raise PipelineError(str(error)) from None
+        raise CommandError(str(error)) from None
 
 
 def add_captures(excerpt: Excerpt, folder: Path) -> None:

@@ -1,0 +1,1 @@
+"""One capture's steps, collective times and findings."""

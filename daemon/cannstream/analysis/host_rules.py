@@ -1,0 +1,130 @@
+"""Counts what a job's host does, and has the rules judge it at the end of each period."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from msgspec import Struct, field, msgpack
+
+from cannstream.analysis import rules
+from cannstream.analysis.analyzer import Analyst, Said, Status, Subject
+from cannstream.analysis.periods import PERIOD_NS, by_period
+from cannstream.analysis.rules import Count, Key
+from cannstream.analysis.tracker import Docket
+from cannstream.events.table import Choice, Ints, Table, classified
+
+MAX_KEYS = 512
+MAX_FINDINGS_OF_A_RULE = 10
+
+
+class _State(Struct):
+    # By what is counted, and then by what tells its cases apart.
+    counts: dict[str, dict[Key, Count]] = {}
+    first_ns: int = 0
+    period: int = 0
+    last_ns: int = 0
+    docket: Docket = field(default_factory=Docket)
+
+
+class Habits(Analyst):
+    needs = ("task", "acl_calls")
+    says = ("finding",)
+
+    def __init__(self, subject: Subject, saved: bytes | None) -> None:
+        super().__init__(subject, saved)
+        self._state = msgpack.decode(saved, type=_State) if saved else _State()
+        self._restored = bool(saved)
+
+    def state(self) -> bytes:
+        return msgpack.encode(self._state)
+
+    def host_events(self, tables: Mapping[str, Table]) -> Iterator[Said]:
+        state = self._state
+        parts: dict[int, list[Table]] = defaultdict(list)
+        for table in (tables.get("task"), _acl_calls(tables.get("api"))):
+            if table:
+                for period, rows in by_period(_times(table)):
+                    parts[period].append(table if rows == slice(None) else table[rows])
+        for period in sorted(parts):
+            if period > state.period:
+                yield from self._judge((state.period + 1) * PERIOD_NS, final=False)
+                state.period = period
+            for part in parts[period]:
+                self._count(part)
+
+    def late_events(self, tables: Mapping[str, Table]) -> list[Said]:
+        for table in (tables.get("task"), tables.get("api")):
+            if table:
+                self._count(table)
+        return []
+
+    def tick(self, status: Status) -> list[Said]:
+        restored, self._restored = self._restored, False
+        return self._state.docket.still_open() if restored else []
+
+    def finish(self, *, clean: bool) -> Iterator[Said]:
+        return self._judge(self._state.last_ns, final=True)
+
+    def _count(self, table: Table) -> None:
+        times, forms = _times(table), table.forms
+        if table.type == "api":
+            calls = classified(forms, "habits", rules.sort_call)
+            if any(calls.values):
+                self._add(calls, times, np.maximum(times - table.numbers("time_ns"), 0))
+            return
+        state = self._state
+        state.first_ns, state.last_ns = state.first_ns or int(times[0]), max(state.last_ns, int(times[-1]))
+        forms = forms.compact()
+        self._add(classified(forms, "habits", rules.sort_task), times)
+        has_hccl = np.array(["hccl" in form.fields for form in forms.values])
+        if has_hccl.any():
+            rows = np.flatnonzero(has_hccl[forms.index])
+            self._add(classified(table.pieces("hccl")[rows], "habits", rules.sort_transfer), times[rows])
+
+    def _add(self, column: Choice[rules.Sorts], times: Ints, ns: Ints | None = None) -> None:
+        state, rows = self._state, np.bincount(column.index)
+        firsts = np.empty_like(rows)
+        firsts[column.index[::-1]] = times[::-1]
+        lengths = rows if ns is None else np.bincount(column.index, ns).astype(np.int64)
+        for sorts, number, first_ns, length in zip(
+            column.values, rows.tolist(), firsts.tolist(), lengths.tolist(), strict=True
+        ):
+            for name, key in sorts:
+                counts = state.counts.setdefault(name, {})
+                count = counts.get(key) or counts.setdefault(key, Count(first_ns))
+                count.number += number
+                count.ns += 0 if ns is None else length
+                count.first_ns, count.period = min(count.first_ns, first_ns), state.period
+                # Which keys stay must not depend on the order in which they came.
+                if len(counts) > MAX_KEYS:
+                    del counts[max(counts)]
+
+    def _judge(self, now_ns: int, *, final: bool) -> Iterator[Said]:
+        state, docket = self._state, self._state.docket
+        record = rules.Record(state.counts, self.subject.cores, state.last_ns - state.first_ns, state.period)
+        said = Counter(entry.fields["rule"] for entry in docket.entries.values())
+        upheld = set()
+        for verdict in sorted(rules.judge(record), key=lambda verdict: (-verdict.weight, verdict.about)):
+            rule = verdict.fields["rule"]
+            suffix = f"{rule}-{hashlib.blake2s(verdict.about.encode(errors='replace'), digest_size=6).hexdigest()}"
+            if suffix not in docket.entries:
+                if said[rule] >= MAX_FINDINGS_OF_A_RULE:
+                    continue
+                said[rule] += 1
+            upheld.add(suffix)
+            yield from docket.uphold(suffix, verdict.fields, verdict.weight, final=final)
+        for suffix in sorted(docket.entries.keys() - upheld):
+            yield from docket.clear(suffix, now_ns)
+
+
+def _times(table: Table) -> Ints:
+    return table.numbers("end_ns" if table.type == "api" else "time_ns")
+
+
+def _acl_calls(calls: Table | None) -> Table | None:
+    """Whether other levels are there depends on `--types`, and a verdict must not."""
+    if calls is None:
+        return None
+    is_acl = np.array([form.fields["level"] == "acl" for form in calls.forms.values])
+    return calls if is_acl.all() else calls[is_acl[calls.forms.index]]

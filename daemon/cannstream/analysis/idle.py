@@ -1,0 +1,166 @@
+"""A device that is kept idle by its host: it has finished its work, and the next task is not yet submitted.
+
+Such time is summed in bins of a millisecond, which keeps the state small however many gaps there are. A period is
+judged one period late, since a run is reported only when it ends and may cover what looked like a gap.
+"""
+
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from msgspec import Struct, field, msgpack
+
+from cannstream.analysis.analyzer import Analyst, Said, Status, Subject
+from cannstream.analysis.host_calls import HostCalls
+from cannstream.analysis.periods import PERIOD_NS, by_period
+from cannstream.analysis.tracker import Docket
+from cannstream.events.roles import Role, roles
+from cannstream.events.table import Fields, Ints, Table
+
+BIN_NS = 1_000_000
+BINS = PERIOD_NS // BIN_NS
+JUDGED_PERIODS = 5
+OPEN_SHARE, CLEAR_SHARE = 0.5, 0.25
+MIN_RUNS, MIN_OBSERVED_NS = 100, 50_000_000
+SHOWN_CALLS = 5
+MAX_DEVICES = 64
+ADVICE = (
+    "If the calls in the evidence fill the gaps, make fewer or cheaper ones: fuse operators, use graphs or larger "
+    "batches. If they do not, the time goes to the job's own code: look at data loading, Python and CPU contention."
+)
+
+
+class _Period(Struct, array_like=True):
+    begin_ns: int
+    end_ns: int
+    runs: int
+    idle_ns: int
+    calls: dict[str, int]
+
+
+class _Device(Struct):
+    first_ns: int
+    # When its latest run ended.
+    last_ns: int
+    period: int
+    # For the period before `period`, and for that one.
+    idle: bytes = bytes(2 * BINS * 8)
+    runs: tuple[int, int] = (0, 0)
+    judged: list[_Period] = []
+    since_ns: int = 0
+
+
+class _State(Struct):
+    devices: dict[int, _Device] = {}
+    calls: HostCalls = field(default_factory=HostCalls)
+    docket: Docket = field(default_factory=Docket)
+
+
+class IdleDevices(Analyst):
+    needs = ("run", "acl_calls")
+    says = ("finding",)
+
+    def __init__(self, subject: Subject, saved: bytes | None) -> None:
+        super().__init__(subject, saved)
+        self._state = msgpack.decode(zlib.decompress(saved), type=_State) if saved else _State()
+        self._restored = bool(saved)
+
+    def state(self) -> bytes:
+        return zlib.compress(msgpack.encode(self._state), 1)
+
+    def host_events(self, tables: Mapping[str, Table]) -> list[Said]:
+        if calls := tables.get("api"):
+            self._state.calls.add(calls)
+        return []
+
+    def device_runs(self, table: Table) -> Iterator[Said]:
+        devices = self._state.devices
+        if not len(table):
+            return
+        number = table.forms.values[table.forms.index[0]].fields["device_id"]
+        rows = np.flatnonzero(roles(table) != int(Role.NOTHING))
+        if not len(rows) or (number not in devices and len(devices) >= MAX_DEVICES):
+            return
+        begins, submitted = table.numbers("time_ns")[rows], table.measures["task_time_ns"][rows]
+        ends = begins + table.numbers("duration_ns")[rows]
+        if number not in devices:
+            devices[number] = _Device(int(begins[0]), int(begins[0]), int(ends[0]) // PERIOD_NS)
+        device = devices[number]
+        ends = np.maximum.accumulate(np.maximum(ends, device.last_ns))
+        for period, part in by_period(ends):
+            for _ in range(min(period - device.period, 2)):
+                self._close_period(device)
+                yield from self._judge(number, device, final=False)
+            device.period = period
+            _add(device, begins[part], ends[part], submitted[part])
+        self._state.calls.forget_before(min(device.period for device in devices.values()) - 1)
+
+    def tick(self, status: Status) -> list[Said]:
+        restored, self._restored = self._restored, False
+        return self._state.docket.still_open() if restored else []
+
+    def finish(self, *, clean: bool) -> Iterator[Said]:
+        for number, device in sorted(self._state.devices.items()):
+            # On a copy, since the capture may wake.
+            ending = msgpack.decode(msgpack.encode(device), type=_Device)
+            self._close_period(ending)
+            self._close_period(ending)
+            yield from self._judge(number, ending, final=True)
+
+    def _close_period(self, device: _Device) -> None:
+        period, idle = device.period - 1, np.frombuffer(device.idle, "<i8")[:BINS]
+        begin, end = max(period * PERIOD_NS, device.first_ns), min((period + 1) * PERIOD_NS, device.last_ns)
+        if end > begin:
+            calls = self._state.calls.within(period, idle, end - begin)
+            closed = _Period(begin, end, device.runs[0], int(idle.sum()), calls)
+            device.judged = [*device.judged, closed][-JUDGED_PERIODS:]
+        device.idle, device.runs = device.idle[8 * BINS :] + bytes(8 * BINS), (device.runs[1], 0)
+        device.period += 1
+
+    def _judge(self, number: int, device: _Device, *, final: bool) -> Iterator[Said]:
+        docket, suffix, periods = self._state.docket, f"idle_device-{number}", device.judged
+        observed = sum(period.end_ns - period.begin_ns for period in periods)
+        if observed < MIN_OBSERVED_NS or sum(period.runs for period in periods) < MIN_RUNS:
+            return
+        idle, is_open = sum(period.idle_ns for period in periods), docket.is_open(suffix)
+        if idle < observed * (CLEAR_SHARE if is_open else OPEN_SHARE):
+            yield from docket.clear(suffix, periods[-1].end_ns)
+            return
+        if not is_open:
+            device.since_ns = periods[0].begin_ns
+        calls: Counter[str] = Counter()
+        for period in periods:
+            calls.update(period.calls)
+        longest = dict(sorted(calls.items(), key=lambda call: (-call[1], call[0]))[:SHOWN_CALLS])
+        fields: Fields = {
+            "time_ns": device.since_ns or periods[0].begin_ns,
+            "rule": "idle_device",
+            "summary": f"Device {number} spent {idle / observed:.0%} of {observed / 1e9:.2f} s waiting for its host "
+            "to submit work.",
+            "advice": ADVICE,
+            "evidence": {"idle_ns": idle, "observed_ns": observed, "host_calls_ns": longest},
+            "basis": "device",
+            "device_id": number,
+        }
+        yield from docket.uphold(suffix, fields, 1, final=final)
+
+
+def _add(device: _Device, begins: Ints, ends: Ints, submitted: Ints) -> None:
+    base = (device.period - 1) * PERIOD_NS
+    free = np.maximum(np.concatenate([[device.last_ns], ends[:-1]]), base)
+    lengths = np.minimum(submitted, begins) - free
+    gaps = np.flatnonzero(lengths > 0)
+    idle = np.frombuffer(device.idle, "<i8").copy()
+    if len(gaps):
+        starts, lengths = free[gaps] - base, lengths[gaps]
+        first, last = int(starts[0]) // BIN_NS, int(starts[-1] + lengths[-1] - 1) // BIN_NS
+        edges = np.arange(first + 1, last + 2) * BIN_NS
+        latest = np.searchsorted(starts, edges) - 1
+        so_far = np.cumsum(lengths)[latest] - np.maximum(starts[latest] + lengths[latest] - edges, 0)
+        idle[first : last + 1] += so_far
+        idle[first + 1 : last + 1] -= so_far[:-1]
+    for row in np.flatnonzero(ends - begins >= BIN_NS).tolist():
+        idle[max(-((base - int(begins[row])) // BIN_NS), 0) : (int(ends[row]) - base) // BIN_NS] = 0
+    device.idle, device.last_ns = idle.tobytes(), int(ends[-1])
+    device.runs = (device.runs[0], device.runs[1] + len(ends))

@@ -1,0 +1,222 @@
+"""The rules that need only host records: what each counts, and when that is a finding."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from cannstream.analysis.periods import PERIOD_NS
+from cannstream.events.table import Fields, Form, Piece, present
+
+ALIGNMENT = 512
+SMALL_BYTES = {"SDMA": 16_000_000, "RDMA": 1_000_000}
+SMALL_SHARE = 0.2
+# Fewer of anything is setting up, not a habit.
+OFTEN = 20
+MEMORY_CALLS, MEMORY_NS, MEMORY_SHARE = 50, 10_000_000, 0.01
+LAPSE_PERIODS = 300_000_000_000 // PERIOD_NS
+MAX_NAME = 128
+UNKNOWN = "unknown"
+
+_CORE_KINDS = {"AI_CORE": 0, "MIX_AIC": 0, "AI_VECTOR_CORE": 1, "MIX_AIV": 1}
+_CALL_SORTS = {
+    "aclopCompileAndExecute": "compiles",
+    "aclrtSynchronizeStream": "synchronizes",
+    "aclrtMalloc": "memory",
+    "aclrtFree": "memory",
+}
+ADVICE = {
+    "unaligned_transfers": "Pad tensors or buckets so that each rank's share is a multiple of 512 bytes.",
+    "small_transfers": "Send more in each collective: larger gradient buckets or batches, or less sharding. "
+    "If the collectives are large already, raise HCCL_BUFFSIZE.",
+    "block_count": "If this operator takes much device time, change its shapes or tiling so that its blocks "
+    "divide evenly among the cores.",
+    "ai_cpu_operator": "Use a data type that the operator's AI Core kernel supports, or an equivalent operator.",
+    "online_compilation": "Use precompiled kernels: in PyTorch, torch_npu.npu.set_compile_mode(jit_compile=False) "
+    "and torch_npu.npu.config.allow_internal_format = False.",
+    "frequent_synchronization": "Unset ASCEND_LAUNCH_BLOCKING, and take reads of device values, such as .item(), "
+    "out of the inner loop.",
+    "memory_calls": "Reuse buffers. In PyTorch, drop calls of empty_cache(), and try "
+    "PYTORCH_NPU_ALLOC_CONF=expandable_segments:True.",
+}
+
+# A name, and three numbers whose meaning goes with what is counted.
+Key = tuple[str, int, int, int]
+Sorts = tuple[tuple[str, Key], ...]
+
+
+class Count(Struct, array_like=True):
+    first_ns: int
+    number: int = 0
+    ns: int = 0
+    # The last one in which it grew.
+    period: int = 0
+
+
+class Record(NamedTuple):
+    counts: Mapping[str, Mapping[Key, Count]]
+    cores: Mapping[int, tuple[int | None, int | None]]
+    elapsed_ns: int
+    period: int
+
+    def of(self, name: str) -> list[tuple[Key, Count]]:
+        return sorted(self.counts.get(name, {}).items(), key=lambda item: item[0])
+
+
+class Verdict(NamedTuple):
+    # Tells apart the findings of one rule.
+    about: str
+    weight: int
+    fields: Fields
+
+
+def sort_task(form: Form) -> Sorts:
+    task = form.fields
+    if task.get("task_type") == "MODEL_EXECUTE":
+        return (("replays", ("", 0, 0, 0)),)
+    if task["kind"] != "compute":
+        return ()
+    compute = task.get("compute", {})
+    name = (compute.get("op_type") or compute.get("op_name") or task.get("kernel_name") or UNKNOWN)[:MAX_NAME]
+    # A static graph reports a kernel once, however often it runs.
+    where = "graph" if "model_id" in task and not compute.get("dynamic") else "eager"
+    core, blocks = compute.get("core_type"), compute.get("block_num")
+    sorts = [("launches", ("", 0, 0, 0))]
+    if core == "AI_CPU" and name != UNKNOWN and task.get("api", {}).get("name") != "step_info":
+        sorts.append(("ai_cpu", (name, int(where == "graph"), 0, 0)))
+    if core in _CORE_KINDS and blocks and "device_id" in task:
+        sorts.append((f"{where}_blocks", (name, task["device_id"], _CORE_KINDS[core], blocks)))
+    return tuple(sorts)
+
+
+def sort_call(form: Form) -> Sorts:
+    name = form.fields.get("name", "") if form.fields["level"] == "acl" else ""
+    return tuple((sort, (name[:MAX_NAME], 0, 0, 0)) for start, sort in _CALL_SORTS.items() if name.startswith(start))
+
+
+def sort_transfer(piece: Piece) -> Sorts:
+    hccl = piece.value or {}
+    size, transport = hccl.get("bytes"), hccl.get("transport")
+    if not size or transport not in SMALL_BYTES:
+        return ()
+    if hccl.get("link") == "ON_CHIP" or hccl.get("rdma_type") == "RDMA_SEND_NOTIFY":
+        return ()
+    is_copy = transport == "SDMA" and hccl.get("name") in ("Memcpy", "Reduce_Inline")
+    if transport == "SDMA" and not is_copy:
+        return ()
+    group = hccl.get("group", UNKNOWN)[:MAX_NAME]
+    sized = (transport, (group, int(size < SMALL_BYTES[transport]), 0, 0))
+    return (
+        (sized, ("unaligned", (group, size, 0, 0))) if is_copy and size > ALIGNMENT and size % ALIGNMENT else (sized,)
+    )
+
+
+def judge(record: Record) -> Iterator[Verdict]:
+    for rule in (_unaligned, _small, _block_counts, _ai_cpu, _compiles, _synchronizes, _memory):
+        yield from rule(record)
+
+
+Cases = list[tuple[Key, Count]]
+
+
+def _total(cases: Cases) -> int:
+    return sum(count.number for _, count in cases)
+
+
+def _by_name(cases: Cases) -> Iterator[tuple[str, Cases]]:
+    named = defaultdict(list)
+    for key, count in cases:
+        named[key[0]].append((key, count))
+    return iter(named.items())
+
+
+def _commonest(cases: Cases) -> Key:
+    return max(cases, key=lambda case: case[1].number)[0]
+
+
+def _is_recent(record: Record, cases: Cases) -> bool:
+    return any(record.period - count.period < LAPSE_PERIODS for _, count in cases)
+
+
+def _verdict(rule: str, about: str, cases: Cases, summary: str, evidence: Fields, **more: Any) -> Verdict:
+    first_ns = min(count.first_ns for _, count in cases)
+    fields = present(time_ns=first_ns, rule=rule, summary=summary, advice=ADVICE[rule], evidence=evidence, **more)
+    return Verdict(about, _total(cases), fields | {"basis": "host"})
+
+
+def _unaligned(record: Record) -> Iterator[Verdict]:
+    for group, cases in _by_name(record.of("unaligned")):
+        number, size = _total(cases), _commonest(cases)[1]
+        summary = f"Group {group} makes SDMA transfers of sizes such as {size:,} bytes, not a multiple of 512."
+        evidence = {"transfers": number, "commonest_bytes": size}
+        yield _verdict("unaligned_transfers", group, cases, summary, evidence, group=group)
+
+
+def _small(record: Record) -> Iterator[Verdict]:
+    for transport, limit in SMALL_BYTES.items():
+        for group, cases in _by_name(record.of(transport)):
+            small = [(key, count) for key, count in cases if key[1]]
+            number, total = _total(small), _total(cases)
+            if number >= OFTEN and number > SMALL_SHARE * total:
+                summary = (
+                    f"{number / total:.0%} of group {group}'s {transport} transfers are under {limit // 10**6} MB."
+                )
+                evidence = {"transport": transport, "small": number, "transfers": total, "limit_bytes": limit}
+                yield _verdict("small_transfers", f"{transport} {group}", small, summary, evidence, group=group)
+
+
+def _block_counts(record: Record) -> Iterator[Verdict]:
+    def cores(key: Key) -> int:
+        return record.cores.get(key[1], (None, None))[key[2]] or 1
+
+    in_graphs = record.of("graph_blocks")
+    graph_names = {key[0] for key, _ in in_graphs}
+    for name, cases in _by_name([*record.of("eager_blocks"), *in_graphs]):
+        uneven = [(key, count) for key, count in cases if key[3] % cores(key)]
+        if (number := _total(uneven)) >= (1 if name in graph_names else OFTEN):
+            key = _commonest(uneven)
+            summary = (
+                f"{name} is launched with a block count of {key[3]}, which does not fill {cores(key)} cores evenly."
+            )
+            evidence = {"op_type": name, "block_num": key[3], "cores": cores(key)}
+            evidence |= {"uneven_launches": number, "launches": _total(cases)}
+            yield _verdict("block_count", name, uneven, summary, evidence)
+
+
+def _ai_cpu(record: Record) -> Iterator[Verdict]:
+    for name, cases in _by_name(record.of("ai_cpu")):
+        if (number := _total(cases)) >= OFTEN or any(key[1] for key, _ in cases):
+            summary = f"{name} runs on the AI CPU, which is much slower than the AI Cores."
+            yield _verdict("ai_cpu_operator", name, cases, summary, {"op_type": name, "launches": number})
+
+
+def _call_evidence(cases: Cases) -> Fields:
+    calls = {key[0]: count.number for key, count in cases}
+    return {"calls": _total(cases), "total_ns": sum(count.ns for _, count in cases), "by_call": calls}
+
+
+def _compiles(record: Record) -> Iterator[Verdict]:
+    cases = record.of("compiles")
+    if _total(cases) >= OFTEN and _is_recent(record, cases):
+        summary = f"{_total(cases):,} operators were launched through aclopCompileAndExecute, which may compile them."
+        yield _verdict("online_compilation", "", cases, summary, _call_evidence(cases))
+
+
+def _synchronizes(record: Record) -> Iterator[Verdict]:
+    cases, launches = record.of("synchronizes"), _total(record.of("launches"))
+    # A graph's replays launch nothing, and rightly end in a wait.
+    number = _total(cases) - _total(record.of("replays"))
+    if number >= OFTEN and OFTEN <= launches <= 2 * number and _is_recent(record, cases):
+        summary = f"The host waited for a stream {number:,} times in {launches:,} kernel launches."
+        yield _verdict("frequent_synchronization", "", cases, summary, _call_evidence(cases) | {"launches": launches})
+
+
+def _memory(record: Record) -> Iterator[Verdict]:
+    cases = record.of("memory")
+    evidence = _call_evidence(cases)
+    number, spent_ns = evidence["calls"], evidence["total_ns"]
+    is_much = number >= MEMORY_CALLS and spent_ns >= max(MEMORY_NS, MEMORY_SHARE * record.elapsed_ns)
+    if is_much and _is_recent(record, cases):
+        summary = f"{number:,} calls that allocate or free memory took {spent_ns / 1e6:,.0f} ms."
+        yield _verdict("memory_calls", "", cases, summary, evidence)

@@ -1,0 +1,170 @@
+"""Step boundaries: from step marks, else from model executions, else from the pattern of launches."""
+
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+from msgspec import Struct, field, msgpack
+
+from cannstream.analysis.analyzer import Analyst, Said, Subject
+from cannstream.analysis.pattern import NoPattern, Pattern, Step
+from cannstream.events.table import Fields, Form, Ints, Table, present
+
+MAX_MODELS = 256
+NO_MODEL = -1
+_LAUNCH, _MARK, _EXECUTE, _NUMBERED = 1, 2, 4, 8
+
+
+class _State(Struct):
+    pattern: Pattern = field(default_factory=Pattern)
+    steps: int = 0
+    # The time of the `unknown` that no step has followed.
+    unknown_ns: int | None = None
+    # Whether marks or executions have given a step, after which the pattern is not needed.
+    declared: bool = False
+    marked: bool = False
+    worked_since_mark: bool = False
+    begin_ns: int | None = None
+    # The model whose executions begin steps, and when each other was executed since it last was.
+    leader: int | None = None
+    others: dict[int, int] = {}
+    # The latest execution of each model.
+    requests: dict[int, int] = {}
+
+
+def _traits(form: Form) -> tuple[int, int, int]:
+    """A task's flags, the hash of its operator, and its model."""
+    if "steps" not in form.derived:
+        task = form.fields
+        compute, model = task.get("compute", {}), task.get("model_id", NO_MODEL)
+        name = compute.get("op_type") or compute.get("op_name") or task.get("kernel_name") or task.get("task_type", "")
+        # The kernels of a static graph are reported as it is built, which is no step.
+        is_launch = task["kind"] == "compute" and (model == NO_MODEL or bool(compute.get("dynamic")))
+        flags = (
+            _LAUNCH * is_launch
+            + _MARK * (model == NO_MODEL and task.get("api", {}).get("name") == "step_info")
+            + _EXECUTE * (task.get("task_type") == "MODEL_EXECUTE")
+            + _NUMBERED * (model != NO_MODEL and "request_id" in task)
+        )
+        form.derived["steps"] = (flags, zlib.crc32(name.encode(errors="replace")) & 0xFF, model)
+    traits: tuple[int, int, int] = form.derived["steps"]
+    return traits
+
+
+class Steps(Analyst):
+    needs = ("task",)
+    says = ("step",)
+
+    def __init__(self, subject: Subject, saved: bytes | None) -> None:
+        super().__init__(subject, saved)
+        self._state = msgpack.decode(zlib.decompress(saved), type=_State) if saved else _State()
+
+    def state(self) -> bytes:
+        return zlib.compress(msgpack.encode(self._state), 1)
+
+    def host_events(self, tables: Mapping[str, Table]) -> Iterator[Said]:
+        if not (tasks := tables.get("task")):
+            return
+        forms, times = tasks.forms.compact(), tasks.numbers("time_ns")
+        form_flags, hashes, models = np.array([_traits(form) for form in forms.values], np.int64).T
+        flags = form_flags[forms.index]
+        launches = np.flatnonzero(flags & _LAUNCH)
+        operators, launch_times = hashes.astype(np.uint8)[forms.index[launches]].tobytes(), times[launches]
+        done = 0
+        if form_flags.max() > _LAUNCH:
+            for row, model, request in _signals(tasks, flags, models[forms.index]):
+                before = int(launches.searchsorted(row))
+                yield from self._launched(operators[done:before], launch_times[done:before])
+                done, now = before, int(times[row])
+                yield from self._marked(now) if flags[row] & _MARK else self._executed(now, model, request)
+        yield from self._launched(operators[done:], launch_times[done:])
+
+    def finish(self, *, clean: bool) -> Iterator[Said]:
+        state = self._state
+        if not state.declared:
+            yield from self._report(state.pattern.finish())
+            if not state.steps and state.begin_ns is not None:
+                yield from self._report([NoPattern(state.begin_ns)])
+
+    def upcoming(self) -> tuple[int, int] | None:
+        """The index and time of the step after the one under way, if it may have begun already."""
+        begin_ns = self._state.pattern.possible_begin_ns()
+        return None if begin_ns is None else (self._state.steps + 1, begin_ns)
+
+    def _launched(self, operators: bytes, times: Ints) -> Iterator[Said]:
+        if operators:
+            self._state.worked_since_mark = True
+            if not self._state.declared:
+                yield from self._report(self._state.pattern.add(operators, times))
+
+    def _marked(self, now: int) -> Iterator[Said]:
+        """A mark does not say whether it begins a step or ends one. Of two with no work between, the first counts."""
+        state = self._state
+        if not state.marked:
+            state.marked, state.begin_ns = True, now
+        elif state.worked_since_mark:
+            yield from self._boundary("marks", now)
+        state.worked_since_mark = False
+
+    def _executed(self, now: int, model: int, request: int) -> Iterator[Said]:
+        state = self._state
+        if request and state.requests.get(model) == request:
+            return
+        _put(state.requests, model, request)
+        state.worked_since_mark = True
+        if state.marked:
+            return
+        if state.leader is None:
+            state.leader, state.begin_ns = model, now
+        elif model == state.leader or model in state.others:
+            # A model that comes round again before the leader takes over: the leader may have run only to set up.
+            state.begin_ns = state.others.get(model, state.begin_ns)
+            state.leader, state.others = model, {}
+            yield from self._boundary("model", now)
+        else:
+            _put(state.others, model, now)
+
+    def _boundary(self, source: str, now: int) -> Iterator[Said]:
+        state = self._state
+        assert state.begin_ns is not None
+        if not state.declared:
+            state.declared, state.pattern = True, Pattern()
+        yield from self._step(source, state.begin_ns, now, None)
+        state.begin_ns = now
+
+    def _report(self, outcomes: Iterable[Step | NoPattern]) -> Iterator[Said]:
+        state = self._state
+        for outcome in outcomes:
+            if isinstance(outcome, Step):
+                yield from self._step("pattern", *outcome)
+            elif state.unknown_ns is None:
+                state.unknown_ns = outcome.since_ns
+                yield Said("step", f"step-unknown-{state.steps}", {"time_ns": outcome.since_ns, "source": "unknown"})
+
+    def _step(self, source: str, begin_ns: int, end_ns: int, launches: int | None) -> Iterator[Said]:
+        state = self._state
+        if state.unknown_ns is not None and begin_ns - state.unknown_ns < end_ns - begin_ns:
+            # Steps have been dated back over the time that was called unknown.
+            retraction: Fields = {"time_ns": state.unknown_ns, "retracted": True}
+            yield Said("step", f"step-unknown-{state.steps}", retraction, is_revision=True)
+        state.unknown_ns = None
+        times = {"time_ns": begin_ns, "end_ns": end_ns, "duration_ns": max(end_ns - begin_ns, 0)}
+        yield Said("step", f"step-{state.steps}", present(**times, source=source, index=state.steps, launches=launches))
+        state.steps += 1
+
+
+def _signals(tasks: Table, flags: Ints, models: Ints) -> Iterator[tuple[int, int, int]]:
+    """The row, model and request of each task that is a mark or may begin an execution."""
+    requests = np.where(flags & _NUMBERED, tasks.numbers("request_id"), 0)
+    rows = np.flatnonzero((flags & (_MARK | _EXECUTE) != 0) | (requests != 0))
+    models, requests = models[rows], requests[rows]
+    is_new = requests == 0
+    is_new[:1] = True
+    is_new[1:] |= (models[1:] != models[:-1]) | (requests[1:] != requests[:-1])
+    return zip(rows[is_new].tolist(), models[is_new].tolist(), requests[is_new].tolist(), strict=True)
+
+
+def _put(by_model: dict[int, int], model: int, value: int) -> None:
+    by_model[model] = value
+    if len(by_model) > MAX_MODELS:
+        del by_model[next(iter(by_model))]

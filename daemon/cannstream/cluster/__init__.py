@@ -1,0 +1,1 @@
+"""The analysis across ranks, with its Kafka consumer."""

@@ -1,0 +1,251 @@
+"""Feeds the analysis across ranks from Kafka, as one member of a consumer group.
+
+No state is handed over but what Kafka keeps. The committed offset trails the reading, so that a partition's next owner
+rebuilds the state by reading again. The commit's metadata lists the open findings, so that it can also clear them.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+import zlib
+from base64 import b85decode, b85encode
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import orjson
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
+from aiokafka.errors import KafkaError
+
+from cannstream.cluster.core import FORGET_SECONDS, TYPES
+from cannstream.cluster.runner import TICK_SECONDS, Service
+from cannstream.events.labels import job_of
+from cannstream.events.table import Fields
+from cannstream.kafka.connection import Address, BrokerError, KafkaOptions, connection_arguments, parse_address
+from cannstream.kafka.topic import (
+    ANSWER_SECONDS,
+    FEWEST_MESSAGES,
+    STALL_SECONDS,
+    decode,
+    messages_at_once,
+    stop_consumer,
+    survey,
+)
+
+log = logging.getLogger(__name__)
+
+# How far the committed offset trails, beyond the hang timeout.
+REREAD_SECONDS = 120.0
+_COMMIT_SECONDS = 5.0
+# A broker's default limit is 4096.
+_MOST_METADATA_BYTES = 4000
+_WANTED = frozenset(name.encode() for name in TYPES)
+
+
+async def follow_topic(service: Service, url: str, options: KafkaOptions, group: str) -> None:
+    """Runs until cancelled, through outages."""
+    address = parse_address(url)
+    connection_arguments(address, options)
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
+    problems = service.pulse.problems
+    problems["source"] = f"not yet reading from Kafka at {address}"
+    while True:
+        try:
+            await _Membership(service, address, options, group).run()
+        except (BrokerError, KafkaError, TimeoutError) as error:
+            problem = (
+                str(error) if isinstance(error, BrokerError) else f"cannot read from Kafka at {address}: {error!r}"
+            )
+            if problems.get("source") != problem:
+                log.warning("%s; will keep trying", problem)
+            problems["source"] = problem
+            service.pulse.last_turn = time.monotonic()
+            await asyncio.sleep(1)
+
+
+@dataclass(slots=True)
+class _Place:
+    """One partition that this process owns."""
+
+    # Where it ended when it was assigned. Until there, what is read is the past.
+    present: int
+    # Offsets, each with the time at which reading had reached it. The first is the one to commit.
+    marks: deque[tuple[float, int]]
+    # The jobs and groups that it carries.
+    groups: set[tuple[str, str]] = field(default_factory=set)
+    inherited: list[Fields] = field(default_factory=list)
+
+
+class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
+    def __init__(self, service: Service, address: Address, options: KafkaOptions, group: str) -> None:
+        self._service, self._address, self._options, self._group = service, address, options, group
+        self._topics = sorted({address.topic_for(name) for name in TYPES})
+        self._places: dict[TopicPartition, _Place] = {}
+        self._assigned: set[TopicPartition] | None = None
+        self._is_current = self._is_shared = False
+        self._rebalances = 0
+
+    async def run(self) -> None:
+        arguments = connection_arguments(self._address, self._options)
+        found = await survey(self._address, arguments, self._topics)
+        if not found.partitions:
+            fault = "may not be read by this user" if found.forbidden_topics else "does not exist"
+            raise BrokerError(f"topic {self._address.topic} {fault} on Kafka at {self._address}")
+        self._partitions = len(found.partitions)
+        self._consumer = consumer = AIOKafkaConsumer(
+            **arguments | {"bootstrap_servers": found.server},
+            group_id=self._group,
+            enable_auto_commit=False,
+            auto_offset_reset="earliest",
+            heartbeat_interval_ms=1000,
+            metadata_max_age_ms=10_000,
+        )
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                await consumer.start()
+            consumer.subscribe(self._topics, listener=self)
+            await self._read()
+        finally:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.ensure_future(stop_consumer(consumer)), ANSWER_SECONDS)
+
+    async def on_partitions_revoked(self, revoked: Iterable[TopicPartition]) -> None:
+        was_current, self._is_current, self._assigned = self._is_current, False, None
+        self._rebalances += 1
+        if was_current:
+            await self._commit()
+        self._places = {}
+
+    async def on_partitions_assigned(self, assigned: Iterable[TopicPartition]) -> None:
+        self._rebalances += 1
+        self._assigned = set(assigned)
+
+    async def _read(self) -> None:
+        service, consumer = self._service, self._consumer
+        ticked_at = committed_at = surveyed_at = time.monotonic()
+        at_once = FEWEST_MESSAGES
+        while True:
+            service.pulse.last_turn = time.monotonic()
+            if self._assigned is not None:
+                await self._take_over()
+            fetched = await consumer.getmany(timeout_ms=200, max_records=at_once)
+            at_once = messages_at_once(fetched)
+            if self._assigned is not None:
+                continue
+            for partition, messages in fetched.items():
+                if place := self._places.get(partition):
+                    for message in messages:
+                        if dict(message.headers).get("type", b"capture") in _WANTED:
+                            for event in decode(message):
+                                self._hear(place, event, message.key)
+            now = time.monotonic()
+            if fetched:
+                surveyed_at = now
+            elif now - surveyed_at > STALL_SECONDS:
+                # aiokafka retries a dead broker in silence.
+                await survey(self._address, connection_arguments(self._address, self._options), [])
+                surveyed_at = now
+            if now - ticked_at >= TICK_SECONDS and await self._has_caught_up():
+                findings = service.cluster.tick(time.time())
+                ticked_at = now if time.monotonic() - now < TICK_SECONDS / 2 else time.monotonic()
+                service.send(findings)
+                figures = service.cluster.figures
+                in_use = figures.ranks.keys() | {(each.get("job", ""), each["group"]) for each in figures.open_findings}
+                for place in self._places.values():
+                    place.groups &= in_use
+                if findings or now - committed_at >= _COMMIT_SECONDS:
+                    committed_at = now
+                    await self._commit()
+
+    def _hear(self, place: _Place, event: Fields, key: bytes | None) -> None:
+        self._service.cluster.feed(event, time.time())
+        labels, group = event.get("labels"), event.get("group")
+        if isinstance(group, str):
+            place.groups.add((job_of(labels) if isinstance(labels, dict) else "", group))
+            if self._is_shared and key == f"{event.get('node')}/{event.get('capture')}".encode():
+                self._is_shared = False
+                log.warning("this topic is keyed by capture, so each process sees only some ranks; see docs/cluster.md")
+
+    async def _take_over(self) -> None:
+        consumer, assigned, rebalances = self._consumer, list(self._assigned or ()), self._rebalances
+        self._assigned = None
+        self._service.cluster.forget()
+        places = {}
+        if assigned:
+            async with asyncio.timeout(STALL_SECONDS):
+                ends = await consumer.end_offsets(assigned)
+                # The consumer's own `committed` leaves out the metadata.
+                commits = await consumer._coordinator.fetch_committed_offsets(assigned)
+                since = int((time.time() - FORGET_SECONDS) * 1000)
+                recent = await consumer.offsets_for_times(dict.fromkeys(assigned, since))
+            if rebalances != self._rebalances:
+                return
+            for partition in assigned:
+                if (commit := commits.get(partition)) and commit.offset >= 0:
+                    start, inherited = commit.offset, _unpacked(commit.metadata)
+                else:
+                    start, inherited = recent[partition].offset if recent[partition] else ends[partition], []
+                consumer.seek(partition, start)
+                groups = {(event.get("job", ""), event["group"]) for event in inherited}
+                places[partition] = _Place(ends[partition], deque([(time.monotonic(), start)]), groups, inherited)
+        self._places, self._is_shared = places, len(assigned) < self._partitions
+        self._service.pulse.problems.pop("source", None)
+        log.info("reading %d of the topic's %d partitions", len(assigned), self._partitions)
+
+    async def _has_caught_up(self) -> bool:
+        places, rebalances = self._places, self._rebalances
+        if not places or not places.keys() <= self._consumer.assignment():
+            return False
+        async with asyncio.timeout(STALL_SECONDS):
+            positions = {partition: await self._consumer.position(partition) for partition in places}
+        if rebalances != self._rebalances or any(positions[key] < place.present for key, place in places.items()):
+            return False
+        cluster, now = self._service.cluster, time.monotonic()
+        hung = {
+            (each.get("job", ""), each["group"]) for each in cluster.figures.open_findings if each["rule"] == "hang"
+        }
+        for partition, place in places.items():
+            while place.inherited:
+                cluster.ledger.adopt(place.inherited.pop(), time.time())
+            # The collectives before a hang must stay within reach for as long as it lasts.
+            if not place.groups & hung:
+                place.marks.append((now, positions[partition]))
+                while now - place.marks[1][0] > REREAD_SECONDS + cluster.options.hang_seconds:
+                    place.marks.popleft()
+        self._is_current = True
+        return True
+
+    async def _commit(self) -> None:
+        findings = self._service.cluster.ledger.open_findings()
+        offsets = {
+            partition: (
+                place.marks[0][1],
+                _packed([event for event in findings if (event.get("job", ""), event["group"]) in place.groups]),
+            )
+            for partition, place in self._places.items()
+        }
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                # A finding must not be handed on as open before it has been sent.
+                await self._service.sink.flush()
+                await self._consumer.commit(offsets)
+        except (KafkaError, TimeoutError) as error:
+            log.debug("could not commit: %r", error)
+
+
+def _packed(findings: list[Fields]) -> str:
+    """As many as fit. The next owner opens the others again, under the same ids."""
+    while (
+        len(text := b85encode(zlib.compress(orjson.dumps({"v": 1, "open": findings}))).decode()) > _MOST_METADATA_BYTES
+    ):
+        findings = findings[: len(findings) * 3 // 4]
+    return text
+
+
+def _unpacked(text: str) -> list[Fields]:
+    try:
+        return list(orjson.loads(zlib.decompress(b85decode(text)))["open"])
+    except (ValueError, LookupError, TypeError, zlib.error):
+        # Offsets that an operator has reset have none.
+        return []

@@ -1,0 +1,71 @@
+"""Runs the analysis across ranks: feeds it, lets it judge each second, and sends its findings."""
+
+import asyncio
+import logging
+import os
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+
+import msgspec
+from prometheus_client import CollectorRegistry, ProcessCollector
+
+from cannstream.cluster.collector import ClusterCollector
+from cannstream.cluster.core import TYPES, Cluster
+from cannstream.events.encoding import ENCODINGS
+from cannstream.events.table import Fields
+from cannstream.metrics.health import Health
+from cannstream.metrics.progress import Pulse
+from cannstream.reader.source import read
+from cannstream.sinks.base import Parcel, PipeClosed, Sink
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 1.0
+
+
+class Service:
+    def __init__(self, cluster: Cluster, sink: Sink, encoding: str) -> None:
+        self.cluster, self.sink = cluster, sink
+        self.pulse = Pulse(problems={})
+        self.health: Health | None = None
+        self.registry = CollectorRegistry()
+        self.registry.register(ClusterCollector(cluster))
+        ProcessCollector(registry=self.registry)
+        self._encode = ENCODINGS[encoding].dump
+
+    def send(self, findings: list[Fields]) -> None:
+        for event in findings:
+            log.info("%s %s: %s", event["rule"], event["state"], event["summary"])
+            self.sink.send(Parcel("finding", f"{event['node']}/{event['capture']}".encode(), [self._encode(event)]))
+
+    async def read_file(self, source: str) -> None:
+        # A file is judged whole.
+        may_be_live = not await asyncio.to_thread(os.path.isfile, source)
+        lock = threading.Lock()
+        outcome: Future[None] = Future()
+
+        def feed() -> None:
+            try:
+                for event in read(source):
+                    if event.type in TYPES:
+                        with lock:
+                            self.cluster.feed(msgspec.to_builtins(event), time.time())
+                outcome.set_result(None)
+            except Exception as error:
+                outcome.set_exception(error)
+
+        # A read from a pipe cannot be interrupted, so the thread must not hold up the exit.
+        threading.Thread(target=feed, name="source", daemon=True).start()
+        fed = asyncio.wrap_future(outcome)
+        with suppress(PipeClosed):
+            while (await asyncio.wait([fed], timeout=TICK_SECONDS))[1]:
+                self.pulse.last_turn = time.monotonic()
+                if may_be_live:
+                    with lock:
+                        self.send(self.cluster.tick(time.time()))
+                    await self.sink.room()
+            await fed
+            self.send(self.cluster.finish(time.time()))
+            await self.sink.flush()

@@ -1,0 +1,1 @@
+"""One capture: snapshots, the watermark, revisions, device runs and filters."""

@@ -1,0 +1,142 @@
+"""Reads one capture's files, and makes views of what has been read."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from cannstream.associate.acl_graphs import GRAPH_TAGS, MAX_ENTRIES, Catalog
+from cannstream.associate.batches import MAX_FLIPS, Batches, Flip, by_stream, flips_in, stream_keys
+from cannstream.associate.operator_cache import Memory
+from cannstream.associate.source import LAST_STAMP, Traits
+from cannstream.associate.view import View
+from cannstream.capture.files import CaptureFiles, Prefix
+from cannstream.capture.folder import Folder
+from cannstream.capture.info import CaptureInfo, Clock
+from cannstream.capture.losses import Loss, SliceGone
+from cannstream.capture.names import NameKey
+from cannstream.capture.records import UNAGING, Records
+from cannstream.metrics.progress import Totals
+from cannstream.state.checkpoint import Reading
+
+MAX_STREAMS = 32768
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    view: View
+    prefix: Prefix
+    # The names that differ from the moment before, each with its former text.
+    changed_names: dict[NameKey, str | None]
+
+
+class Intake:
+    def __init__(self, data: Folder, info: CaptureInfo, totals: Totals) -> None:
+        self.files = CaptureFiles(data, info.max_stamp)
+        # Whether anything was read since the last moment was made.
+        self.has_news = False
+        self._totals = totals
+        self._traits = Traits(info.v6, info.counts_flips, info.level == 0, info.tick_ns)
+        self._catalog, self._batches, self._memory = Catalog(), Batches(), Memory()
+        self._new_flips: list[tuple[int, Flip]] = []
+        self._flip_count = 0
+        self._new_tracks = (LAST_STAMP, 0)
+        # Their tasks outlive the aging slices, so their flips are never folded.
+        self._lasting_streams: set[int] = set()
+        self._unknown_files = 0
+        # The first and last stamp of each stream's track records, which tell where to look for a run's task.
+        self.extents: dict[int, tuple[int, int]] = {}
+
+    def restore(self, saved: Reading) -> Generator[None, None, Moment]:
+        """Go back to the moment of a checkpoint."""
+        for _ in self.files.restore(saved.streams, saved.bookmarks):
+            yield
+        self._batches, self._lasting_streams = Batches(saved.flips, saved.folded_flips), set(saved.lasting_streams)
+        self._flip_count, self.extents = len(self._batches), saved.extents
+        prefix = self.files.prefix()
+        while True:
+            self._catalog = Catalog()
+            try:
+                for tag in GRAPH_TAGS:
+                    for records in prefix.fetch(tag, 0, LAST_STAMP):
+                        self._take(tag, records)
+                        yield
+                return (yield from self.moment(saved.clock))
+            except SliceGone:
+                continue
+
+    def read(self, now: float, *, finished: bool) -> Iterator[None]:
+        for arrival in self.files.follow(now, finished=finished):
+            self.has_news = True
+            self._totals.bytes_read += arrival.size
+            if arrival.records:
+                self._totals.records[arrival.tag] += len(arrival.records)
+                self._take(arrival.tag, arrival.records)
+            yield
+        self._totals.unknown_files += max(self.files.listing.unknown_files - self._unknown_files, 0)
+        self._unknown_files = max(self.files.listing.unknown_files, self._unknown_files)
+
+    def moment(self, clock: Clock) -> Generator[None, None, Moment]:
+        prefix, graphs = self.files.prefix(), self._catalog.now()
+        names, changed = self.files.dictionaries.snapshot()
+        if any(former is not None for former in changed.values()):
+            self._memory = Memory()
+        batches, tracks = self._batches.adding(self._new_flips), self._new_tracks
+        self._new_flips, self._new_tracks, self.has_news = [], (LAST_STAMP, 0), False
+        racing = batches.racing(*tracks, self._traits)
+        while racing:
+            try:
+                batches = batches.deciding(*racing[-1], prefix, self._traits)
+            except SliceGone:
+                continue
+            racing.pop()
+            yield
+        self._batches = batches
+        return Moment(View(prefix, self._traits, clock, names, batches, graphs, self._memory), prefix, changed)
+
+    def fold_flips(self, stamp: int) -> None:
+        """No aging track record before this stamp is left on disk."""
+        self._batches = self._batches.folding(stamp, self._lasting_streams)
+        self._flip_count = len(self._batches) + len(self._new_flips)
+
+    def reading(self, moment: Moment, published: int) -> Reading:
+        """What `restore` needs to go back to a moment."""
+        view, prefix = moment.view, moment.prefix
+        streams = {
+            name: (cursor, prefix.streams[name].index.summary(cursor.tail, published))
+            for name, cursor in prefix.cursors.items()
+        }
+        flips, folded = dict(view.batches.flips), dict(view.batches.folded)
+        return Reading(
+            view.clock, streams, prefix.bookmarks, flips, folded, sorted(self._lasting_streams), self.extents
+        )
+
+    def _take(self, tag: str, records: Records) -> None:
+        if tag in GRAPH_TAGS and not self._catalog.add(tag, records):
+            detail = f"ACL graph records past the first {MAX_ENTRIES:,} were passed over."
+            self.files.losses.append(Loss("limit", "graph-records", detail))
+        if tag == "task_track":
+            self._take_extents(records)
+            if self._traits.counts_flips:
+                self._take_flips(records)
+
+    def _take_extents(self, tracks: Records) -> None:
+        if len(self.extents) >= MAX_STREAMS:
+            self.files.losses.append(Loss("limit", "streams", f"Runs are linked on {MAX_STREAMS:,} streams at most."))
+        keys, stamps = stream_keys(tracks), tracks["stamp"]
+        for stream, rows in by_stream(keys, self.extents if len(self.extents) >= MAX_STREAMS else None):
+            first, last = self.extents.get(stream, (LAST_STAMP, 0))
+            self.extents[stream] = (min(first, int(stamps[rows].min())), max(last, int(stamps[rows].max())))
+
+    def _take_flips(self, tracks: Records) -> None:
+        first, last = self._new_tracks
+        self._new_tracks = (min(first, int(tracks.first.min())), max(last, int(tracks.last.max())))
+        if tracks.places[0] >= UNAGING and len(self._lasting_streams) < MAX_FLIPS:
+            self._lasting_streams.update(np.unique(stream_keys(tracks)).tolist())
+        flips = flips_in(tracks)
+        kept = flips[: MAX_FLIPS - self._flip_count]
+        self._new_flips += kept
+        self._flip_count += len(kept)
+        if len(kept) < len(flips):
+            detail = f"Flips past the first {MAX_FLIPS:,} were passed over, so batch ids stop growing."
+            self.files.losses.append(Loss("limit", "flips", detail))

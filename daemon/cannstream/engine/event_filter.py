@@ -1,0 +1,97 @@
+"""Which of one capture's tasks, runs and host calls are sent."""
+
+import fnmatch
+import logging
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cannstream.analysis.analyzer import Subject
+from cannstream.associate.links import OF_GRAPH, is_graph_task, operator_names
+from cannstream.engine.options import EventOptions
+from cannstream.engine.sampling import Sampler
+from cannstream.events.table import Form, Table, classified
+
+log = logging.getLogger(__name__)
+
+Flags = NDArray[np.bool_]
+
+# The other types are few, and `cluster` needs some of them whole.
+SIFTED_TYPES = frozenset(("task", "run", "api"))
+_STATE = "sampling"
+
+
+def is_rank_wanted(options: EventOptions, subject: Subject) -> bool:
+    if options.only_ranks and subject.rank is None:
+        log.warning("capture %s records no rank, so --only-ranks does not cut it", subject.capture_id)
+        return True
+    return not options.only_ranks or subject.rank in options.only_ranks
+
+
+class Sieve:
+    def __init__(self, options: EventOptions, subject: Subject, saved: Mapping[str, bytes]) -> None:
+        self._kinds, self._devices = options.only_kinds, options.only_devices
+        patterns = "|".join(map(fnmatch.translate, options.only_operators))
+        self._operators = re.compile(patterns, re.IGNORECASE) if patterns else None
+        self._filter_name = repr((self._kinds, self._devices, patterns))
+        self._filters = bool(self._kinds or self._devices or patterns)
+        self._sampler = _sampler(options.sample_steps, subject, saved) if options.sample_steps > 1 else None
+        # Whether a late record can turn an event that passes into one that does not.
+        self.is_fickle = bool(self._kinds or patterns)
+        self.needs = frozenset(("task",) if self._sampler else ())
+
+    def __bool__(self) -> bool:
+        return self._filters or self._sampler is not None
+
+    def state(self) -> dict[str, bytes]:
+        return {_STATE: self._sampler.state()} if self._sampler else {}
+
+    def look_ahead(self, tables: Mapping[str, Table]) -> None:
+        if self._sampler and (tasks := tables.get("task")):
+            self._sampler.look_ahead(tasks)
+
+    def matching(self, table: Table) -> Flags:
+        """The rows that pass the filters."""
+        if not self._filters or table.type == "api":
+            return np.ones(len(table), bool)
+        return _by_form(table, self._filter_name, partial(self._matches, table.type))
+
+    def sampled(self, table: Table) -> Flags:
+        """The rows of the chosen steps. A graph's tasks are recorded once, and its runs in every step refer to them."""
+        if not self._sampler:
+            return np.ones(len(table), bool)
+        times = table.numbers("time_ns")
+        if table.type == "api":
+            return self._sampler.holds(times)
+        if table.type == "task":
+            return self._sampler.holds(times) | _by_form(table, OF_GRAPH, lambda form: is_graph_task(form.fields))
+        launched = table.measures["task_time_ns"]
+        return self._sampler.holds(
+            np.where(_by_form(table, OF_GRAPH, lambda _: False) | (launched == 0), times, launched)
+        )
+
+    def _matches(self, event_type: str, form: Form) -> bool:
+        fields = form.fields
+        if self._kinds and fields.get("kind") not in self._kinds:
+            return False
+        if self._devices and fields.get("device_id") not in self._devices:
+            return False
+        names = operator_names(fields) if event_type == "task" else (fields.get("op_name"), fields.get("op_type"))
+        return not self._operators or any(self._operators.match(name) for name in names if name)
+
+
+def _sampler(one_in: int, subject: Subject, saved: Mapping[str, bytes]) -> Sampler:
+    try:
+        return Sampler(one_in, subject, saved.get(_STATE), saved.get("steps"))
+    except Exception:
+        log.warning("the saved state of sampling cannot be used, so it starts afresh")
+        return Sampler(one_in, subject, None, None)
+
+
+def _by_form(table: Table, name: str, judge: Callable[[Form], bool]) -> Flags:
+    verdicts = classified(table.forms, name, judge)
+    flags: Flags = np.array(verdicts.values, bool)[verdicts.index]
+    return flags

@@ -1,0 +1,85 @@
+"""One capture's `capture` events: that it began, that it ended, and what was lost."""
+
+import logging
+import zlib
+from contextlib import suppress
+
+import orjson
+
+from cannstream.capture.info import CaptureInfo, Clock
+from cannstream.capture.losses import Loss
+from cannstream.engine.event_writer import Outlet
+from cannstream.events.table import Fields, present
+
+log = logging.getLogger(__name__)
+
+REWRITTEN = "rewritten"
+_REMEMBERED_LOSSES = 64
+_LOGGED_LOSSES = 20
+
+
+class Announcer:
+    """Says each thing once, and again only if it has changed."""
+
+    def __init__(self, outlet: Outlet, capture_id: str, name: str, announced: dict[str, int]) -> None:
+        self.announced = announced
+        self._outlet, self._capture_id, self._name = outlet, capture_id, name
+        self._losses_logged = 0
+
+    def began(self, info: CaptureInfo, clock: Clock) -> None:
+        fields = present(
+            hostname=info.hostname,
+            pid=info.pid,
+            process=info.process,
+            rank=info.rank,
+            platform=info.platform,
+            level=info.level,
+            clock="estimated" if clock.estimated else "recorded",
+        )
+        if self._say("began", "began", clock.anchor_ns, fields) and clock.estimated:
+            log.warning("%s has no start_info, so its times are estimated", self._name)
+
+    def ended(self, time_ns: int, *, clean: bool) -> None:
+        self._say("ended", "ended", time_ns, {"clean": clean})
+
+    def lost(self, loss: Loss, clock: Clock) -> None:
+        first_ns, end_ns = map(clock.at, loss.stamps) if loss.stamps else (clock.anchor_ns, None)
+        suffix = f"lost-{loss.reason}-{loss.subject}"
+        is_new = suffix not in self.announced
+        fields = present(reason=loss.reason, detail=loss.detail, file=loss.file, bytes=loss.bytes, end_ns=end_ns)
+        if not self._say(suffix, "lost", first_ns, fields):
+            return
+        self._outlet.totals.losses[loss.reason] += is_new
+        self._outlet.totals.lost_bytes[loss.reason] += loss.new_bytes
+        if is_new and self._losses_logged < _LOGGED_LOSSES:
+            self._losses_logged += 1
+            more = " Further losses go to events and metrics only." * (self._losses_logged == _LOGGED_LOSSES)
+            log.warning("%s%s: %s%s", self._name, f", {loss.file}" if loss.file else "", loss.detail, more)
+        for old in self._losses()[:-_REMEMBERED_LOSSES]:
+            del self.announced[old]
+
+    def withdraw_end(self, clock: Clock) -> None:
+        self._withdraw("ended", clock)
+
+    def withdraw_losses(self, clock: Clock) -> None:
+        """Those that a second reading will find again, if they still hold."""
+        for suffix in self._losses():
+            if not suffix.endswith(REWRITTEN):
+                self._withdraw(suffix, clock)
+
+    def _losses(self) -> list[str]:
+        return [suffix for suffix in self.announced if suffix.startswith("lost-")]
+
+    def _withdraw(self, suffix: str, clock: Clock) -> None:
+        with suppress(KeyError):
+            del self.announced[suffix]
+            self._outlet.announce(suffix, {"time_ns": clock.anchor_ns, "retracted": True})
+
+    def _say(self, suffix: str, state: str, time_ns: int, more: Fields) -> bool:
+        fields = {"time_ns": time_ns, "state": state, "capture_id": self._capture_id} | more
+        checksum, before = zlib.crc32(orjson.dumps(fields)), self.announced.get(suffix)
+        if checksum == before:
+            return False
+        self._outlet.announce(suffix, fields, again=before is not None)
+        self.announced[suffix] = checksum
+        return True

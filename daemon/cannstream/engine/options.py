@@ -1,0 +1,26 @@
+"""What a user can set about the events of a capture."""
+
+import socket
+from dataclasses import dataclass, field
+
+from cannstream.capture.path_pattern import PathPattern
+from cannstream.events.labels import WELL_KNOWN
+from cannstream.events.table import DEFAULT_TYPES
+
+
+@dataclass(frozen=True, slots=True)
+class EventOptions:
+    encoding: str = "json"
+    types: tuple[str, ...] = DEFAULT_TYPES
+    node: str = field(default_factory=socket.gethostname)
+    labels: dict[str, str] = field(default_factory=dict)
+    path_patterns: tuple[PathPattern, ...] = ()
+    # The labels that a job's own file may set.
+    labels_file_keys: tuple[str, ...] = WELL_KNOWN
+    kafka_cluster_topic: str | None = None
+    # These cut the tasks, runs and host calls that are sent. An empty one cuts nothing.
+    only_kinds: tuple[str, ...] = ()
+    only_ranks: tuple[int, ...] = ()
+    only_devices: tuple[int, ...] = ()
+    only_operators: tuple[str, ...] = ()
+    sample_steps: int = 1

@@ -1,0 +1,126 @@
+"""Gives device runs their tasks: the recent ones from memory, and any others by reading the host files again."""
+
+from collections import Counter, deque
+from collections.abc import Generator, Iterator, Mapping
+
+import numpy as np
+
+from cannstream.associate import late
+from cannstream.associate.batches import by_stream, stream_keys
+from cannstream.associate.evaluate import Evaluation
+from cannstream.associate.links import Tasks, slots
+from cannstream.associate.placement import only_tasks
+from cannstream.capture.records import Ints
+from cannstream.engine import windows
+from cannstream.engine.capture_reader import Moment
+from cannstream.events.table import Table
+
+_MAX_RECENT = 100_000
+_MAX_RECALLED = 200_000
+_MAX_ABSENT = 100_000
+_MAX_RANGES = 32
+_QUEUE_NS = 10**9
+# Tasks this close together are worked out in one go.
+_NEARBY_NS = 10**7
+
+
+class Recall:
+    def __init__(self, *, with_batches: bool) -> None:
+        self._with_batches = with_batches
+        self._recent: deque[Tasks] = deque()
+        self._recent_count = 0
+        self._recalled: list[Tasks] = []
+        # Track records that give no task, or were looked for in vain, by device.
+        self._absent: set[tuple[int, int]] = set()
+
+    def remember(self, table: Table) -> None:
+        self._recent.append(Tasks.of(table, with_batches=self._with_batches))
+        self._recent_count += len(table)
+        while self._recent_count - len(self._recent[0]) > _MAX_RECENT:
+            self._recent_count -= len(self._recent.popleft())
+
+    def forget(self, first: int, last: int) -> None:
+        """The tasks in this range of stamps have changed."""
+
+        def is_clear(tasks: Tasks) -> bool:
+            return bool(tasks.stamps[-1] < first or tasks.stamps[0] > last)
+
+        self._recent = deque(filter(is_clear, self._recent))
+        self._recent_count = sum(map(len, self._recent))
+        self._recalled = list(filter(is_clear, self._recalled))
+        self.look_again()
+
+    def look_again(self) -> None:
+        """Tasks that were looked for in vain may be there now."""
+        self._absent.clear()
+
+    def link(
+        self, moment: Moment, device: int, wanted: Ints, started: Ints, extents: Mapping[int, late.Range], latest: int
+    ) -> Generator[None, None, tuple[Tasks, Ints]]:
+        """Tasks, and each run's row among them. No task after the stamp `latest` is looked for."""
+        tick_ns = moment.view.traits.tick_ns
+        since = int(started.min()) - int(_QUEUE_NS / tick_ns)
+        if sum(map(len, self._recalled)) > _MAX_RECALLED or len(self._absent) > _MAX_ABSENT:
+            self._recalled, self._absent = [], set()
+        recent = [tasks for tasks in self._recent if tasks.stamps[-1] >= since and tasks.stamps[0] <= latest]
+        tasks = _of_device([*self._recalled, *recent], device)
+        rows, has_record = tasks.find(wanted, started)
+        missing = np.unique(wanted[~has_record] >> 16)
+        missing = missing[np.array([(device, record) not in self._absent for record in missing.tolist()], bool)]
+        if not len(missing):
+            return tasks, rows
+        stamps: list[Ints] = []
+        for stream, own in by_stream(missing >> 32):
+            if extent := extents.get(device << 16 | stream):
+                stamps += self._locate(moment, device << 16 | stream, missing[own], extent[0], min(extent[1], latest))
+                yield
+        for first, last in _ranges(np.concatenate([missing[:0], *stamps]), int(_NEARBY_NS / tick_ns)):
+            for table in windows.each_window(moment, first - 1, last, lambda *ends: _task_table(moment, *ends)):
+                found = Tasks.of(table, with_batches=self._with_batches) if table else None
+                if found and len(
+                    own := np.flatnonzero(np.isin(found.slots >> 16, missing) & (found.devices == device))
+                ):
+                    self._recalled.append(found.take(own))
+                yield
+        tasks = _of_device([*self._recalled, *recent], device)
+        rows, has_record = tasks.find(wanted, started)
+        self._absent.update((device, record) for record in np.unique(wanted[~has_record] >> 16).tolist())
+        return tasks, rows
+
+    def _locate(self, moment: Moment, stream: int, records: Ints, first: int, last: int) -> Iterator[Ints]:
+        """The stamps of one stream's track records, looking back from `last` in longer and longer strides."""
+        view = moment.view
+        stride = int(_QUEUE_NS / view.traits.tick_ns)
+        while len(records) and last >= first:
+            found = []
+            for tracks in view.source.fetch("task_track", max(first, last - stride), last):
+                tracks = tracks.where(stream_keys(tracks) == stream)
+                batches, ids = view.batches.ids(tracks, view.traits)
+                own = slots(stream_keys(tracks), batches * self._with_batches, ids, 0) >> 16
+                found.append(own)
+                yield only_tasks(tracks.where(np.isin(own, records)))["stamp"]
+                # The stream's earlier batches cannot have them.
+                if self._with_batches and len(own) and (batches & 0xFFFF).min() < (records >> 16 & 0xFFFF).min():
+                    first = max(first, last - stride)
+            records = np.setdiff1d(records, np.concatenate([records[:0], *found]))
+            last, stride = last - stride - 1, stride * 4
+
+
+def _task_table(moment: Moment, after: int, until: int) -> Table | None:
+    return Evaluation(moment.view, after, until).outcome(("task",), Counter()).tables.get("task")
+
+
+def _of_device(parts: list[Tasks], device: int) -> Tasks:
+    tasks = Tasks.join(parts)
+    own = tasks.devices == device
+    return tasks if own.all() else tasks.take(np.flatnonzero(own))
+
+
+def _ranges(stamps: Ints, nearby: int) -> list[late.Range]:
+    if not len(stamps):
+        return []
+    stamps = np.unique(stamps)
+    gaps = np.diff(stamps)
+    cuts = np.sort(np.argsort(gaps)[-_MAX_RANGES:])
+    cuts = cuts[gaps[cuts] > nearby]
+    return list(zip(stamps[np.append(0, cuts + 1)].tolist(), stamps[np.append(cuts, -1)].tolist(), strict=True))

@@ -1,0 +1,61 @@
+"""Cuts a range of time into windows that are quick to work out, and keeps count of the collectives across them."""
+
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from cannstream.associate.evaluate import Evaluation
+from cannstream.associate.sequence import Counts, Ledger, bounded
+from cannstream.associate.window import Overfull
+from cannstream.capture.losses import SliceGone
+from cannstream.engine.capture_reader import Moment
+
+T = TypeVar("T")
+
+WINDOW_BYTES = 8 << 20
+
+
+def first_window(
+    moment: Moment, after: int, limit: int, work: Callable[[int, int], T], scale: int = 1
+) -> tuple[int, T]:
+    """Do `work` on the first window of `(after, limit]`. Returns where that ends, and the result."""
+    _, lasts, sizes = moment.prefix.ahead_of(after)
+    until, most = limit, scale * WINDOW_BYTES
+    if sizes.sum() > most:
+        order = np.argsort(lasts)
+        until = min(limit, int(lasts[order[np.searchsorted(np.cumsum(sizes[order]), most)]]))
+    while True:
+        try:
+            return until, work(after, until)
+        except Overfull as overfull:
+            until = overfull.middle
+        except SliceGone:
+            continue
+
+
+def each_window(moment: Moment, after: int, limit: int, work: Callable[[int, int], T]) -> Iterator[T]:
+    while after < limit:
+        after, result = first_window(moment, after, limit, work)
+        yield result
+
+
+def counts_at(moment: Moment, ledger: Ledger, stamp: int, deleted_until: int) -> Generator[None, None, Counts]:
+    """Each group's collectives up to a stamp, counted from the nearest mark across records that are still on disk."""
+    if (counts := ledger.at(stamp)) is not None:
+        return counts
+    earlier, later = ledger.around(stamp)
+    backwards = deleted_until <= stamp and (earlier < deleted_until or later - stamp < stamp - earlier)
+    between: Counts = Counter()
+    for groups in each_window(
+        moment,
+        *((stamp, later) if backwards else (earlier, stamp)),
+        lambda after, until: Evaluation(moment.view, after, until).collectives.groups,
+    ):
+        between.update(groups)
+        yield
+    mark = ledger.at(later if backwards else earlier) or Counter()
+    counts = bounded(mark - between if backwards else mark + between)
+    ledger.mark(stamp, counts)
+    return counts

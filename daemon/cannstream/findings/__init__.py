@@ -1,1 +1,0 @@
-"""Conclusions from events: steps, findings on one node, and findings across ranks."""

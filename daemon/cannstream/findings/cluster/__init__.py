@@ -1,1 +1,0 @@
-"""Findings across ranks. docs/cluster.md gives the method, and what it cannot see."""

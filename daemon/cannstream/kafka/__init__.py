@@ -1,0 +1,1 @@
+"""Kafka's protocol: connections, the producer, record batches and topics."""

@@ -1,1 +1,0 @@
-"""Joins captures to sinks: the engine, checkpoints, the daemon and replay."""

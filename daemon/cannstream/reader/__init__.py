@@ -1,0 +1,1 @@
+"""Reads events back from files, pipes and Kafka."""

@@ -1,0 +1,109 @@
+"""Typed events from a file or a topic. What cannot be read costs a warning, and nothing else."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from cannstream.events.types import CLASSES, Event, Retraction, UnknownEvent
+from cannstream.reader.files import Placed, read_file, read_stdin
+from cannstream.reader.framing import Fault
+from cannstream.reader.settling import settle
+
+if TYPE_CHECKING:
+    from cannstream.kafka.connection import KafkaOptions
+
+READABLE_VERSION = 1
+WARNINGS_IN_FULL = 10
+
+
+class ReadError(Exception):
+    """The source cannot be read, or holds nothing that this release can read."""
+
+
+class ReadWarning(UserWarning):
+    """Something that is not a readable event was skipped."""
+
+
+def read(
+    source: str | os.PathLike[str],
+    *,
+    settled: bool = False,
+    follow: bool = False,
+    kafka: "KafkaOptions | None" = None,
+) -> Iterator[Event]:
+    """Iterate the events in a file, on standard input (`"-"`), or in `"kafka://HOST:PORT/TOPIC"`, from the start.
+
+    With `settled`, read to the end, then give each id's winning revision unless it is a retraction.
+    With `follow`, wait for more at the end. `kafka` holds the TLS and SASL settings for a topic.
+
+    Iterating raises `ReadError` if the source cannot be read, and gives a `ReadWarning` for what it has to skip.
+    """
+    if settled and follow:
+        raise ValueError("settled=True needs a source that ends, so it cannot go with follow=True")
+    name = os.fspath(source)
+    if source == "-":
+        name, values = "standard input", read_stdin()
+    elif name.strip().lower().startswith("kafka://"):
+        values = _read_kafka(name, kafka, follow)
+    else:
+        values = read_file(name, follow=follow)
+    events = _events(name, values)
+    return settle(events) if settled else events
+
+
+def _read_kafka(url: str, options: "KafkaOptions | None", follow: bool) -> Iterator[Placed]:
+    # Imported late: these bring in aiokafka and NumPy.
+    from cannstream.kafka.connection import BrokerError, KafkaOptions
+    from cannstream.kafka.topic import read_topic
+
+    try:
+        for number, value in enumerate(read_topic(url, options or KafkaOptions(), follow=follow), 1):
+            yield "event", number, value
+    except BrokerError as error:
+        raise ReadError(str(error)) from error
+
+
+def _events(name: str, values: Iterable[Placed]) -> Iterator[Event]:
+    skipped = 0
+    any_read = False
+    first_fault = ""
+    try:
+        for unit, number, value in values:
+            event = value if isinstance(value, Fault) else _typed(value)
+            if not isinstance(event, Fault):
+                any_read = True
+                yield event
+                continue
+            skipped += 1
+            fault = f"{unit} {number}: {event.reason}"
+            if not (first_fault or event.torn_tail):
+                first_fault = fault
+            # After the first few, warn ever more rarely: at 16, 32, 64 and so on.
+            if skipped <= WARNINGS_IN_FULL or skipped.bit_count() == 1:
+                warnings.warn(f"{name}, {fault} (skipped; {skipped} so far)", ReadWarning, stacklevel=2)
+    except OSError as error:
+        raise ReadError(f"cannot read {name}: {error.strerror or error}") from error
+    if first_fault and not any_read:
+        raise ReadError(f"{name} holds no readable event, as UTF-8 JSON lines or MessagePack; {first_fault}")
+    if skipped > WARNINGS_IN_FULL:
+        warnings.warn(f"{name}: skipped {skipped} in all", ReadWarning, stacklevel=2)
+
+
+def _typed(value: object) -> Event | Fault:
+    if not isinstance(value, dict) or type(value.get("v")) is not int or not isinstance(value.get("type"), str):
+        return Fault("not an event: it has no `v` or no `type`")
+    if value["v"] != READABLE_VERSION:
+        return Fault(f"the event has version {value['v']}, and this release reads {READABLE_VERSION}: upgrade it")
+    try:
+        if value.get("retracted"):
+            return msgspec.convert(value, Retraction)
+        if known := CLASSES.get(value["type"]):
+            return msgspec.convert(value, known)
+        own = {name: field for name, field in value.items() if name not in Event.__struct_fields__}
+        # Through JSON, so that the fields are plain values in both encodings.
+        return msgspec.convert(value | {"fields": msgspec.json.decode(msgspec.json.encode(own))}, UnknownEvent)
+    except (msgspec.ValidationError, TypeError, RecursionError) as error:
+        return Fault(f"bad event of type {value['type'][:40]!r}: {error}")

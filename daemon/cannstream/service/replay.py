@@ -1,0 +1,135 @@
+"""Sends the events of finished captures."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from cannstream.capture.discovery import Finder, Location, outermost
+from cannstream.capture.info import CaptureError, read_clock, read_end_ns, read_info
+from cannstream.capture.losses import Rewritten
+from cannstream.engine.engine import Engine
+from cannstream.engine.event_writer import Delivery
+from cannstream.engine.options import EventOptions
+from cannstream.errors import CommandError, describe
+from cannstream.metrics.progress import Totals
+from cannstream.service import allocation
+from cannstream.service.ownership import identified
+from cannstream.sinks.base import Sink, SinkError
+from cannstream.state.checkpoint import Checkpoint
+from cannstream.state.revisions import Revisions
+
+log = logging.getLogger(__name__)
+
+SINK_PATIENCE_SECONDS = 30.0
+_TURN_SECONDS = 0.01
+
+
+def find(paths: Sequence[Path]) -> list[Path]:
+    return [location.path for location in search(paths)[0]]
+
+
+async def replay(
+    paths: Sequence[Path], options: EventOptions, sink: Sink, totals: Totals, on_progress: Callable[[float], None]
+) -> None:
+    locations, failures = search(paths)
+    complain(failures + await send(locations, options, sink, totals, on_progress), totals)
+
+
+async def send(
+    locations: Sequence[Location],
+    options: EventOptions,
+    sink: Sink,
+    totals: Totals,
+    on_progress: Callable[[float], None],
+) -> list[str]:
+    """Returns a line for each capture that could not be read."""
+    failures, next_pause = [], 0.0
+    delivery = Delivery(options, sink, totals, Revisions())
+    allocation.tune()
+    await sink.start()
+    try:
+        for number, location in enumerate(locations):
+            try:
+                for fraction in replay_capture(location, delivery):
+                    if not sink.full and time.monotonic() < next_pause:
+                        continue
+                    next_pause = time.monotonic() + _TURN_SECONDS
+                    on_progress((number + fraction) / len(locations))
+                    await (unless_stalled(sink.room, sink) if sink.full else asyncio.sleep(0))
+                totals.captures["finished"] += 1
+                on_progress((number + 1) / len(locations))
+            except (CaptureError, OSError, Rewritten) as error:
+                failures.append(f"cannot read {location.path}: {describe(error)}")
+        await unless_stalled(sink.flush, sink)
+    finally:
+        await sink.close()
+    return failures
+
+
+def complain(failures: Sequence[str], totals: Totals) -> None:
+    totals.capture_errors += len(failures)
+    for failure in failures[:-1]:
+        log.error("%s", failure)
+    if failures:
+        raise CommandError(failures[-1])
+
+
+def replay_capture(location: Location, delivery: Delivery) -> Iterator[float]:
+    """Yields how much of the capture is done, wherever the caller may wait."""
+    with location.open_host() as host:
+        info = read_info(host)
+        if "data" not in host.subfolders():
+            log.warning("%s has no host/data folder, so it has no tasks", location.path)
+            return
+        clock = read_clock(host, info)
+        info, labels = identified(location, info, delivery.options)
+        first = replace(Checkpoint.first(location.name, info, clock), labels=labels)
+        with host.enter("data") as data:
+            engine = Engine(data, info, delivery, first, window_scale=2)
+            with closing(engine):
+                for steps in (engine.start(), engine.read(0, finished=True), engine.catch_up(clock)):
+                    yield from (0.0 for _ in steps)
+                size, done, published = engine.backlog_bytes() or 1, 0.0, 0
+                for _ in engine.send_all(engine.files.newest_stamp):
+                    if published != engine.published:
+                        done, published = 1 - engine.backlog_bytes() / size, engine.published
+                    yield done
+                engine.end(read_end_ns(host))
+                yield 1.0
+
+
+def search(paths: Sequence[Path]) -> tuple[list[Location], list[str]]:
+    """The captures, and a line for each folder that cannot be read."""
+    for path in paths:
+        try:
+            Path(path).stat()
+        except OSError as error:
+            raise CommandError(f"cannot read {path}: {error.strerror}") from None
+    locations, failures = [], []
+    for finder in map(Finder, outermost(paths)):
+        for _ in finder.search():
+            pass
+        problems = sorted(f"cannot read {location.path}: {why}" for location, why in finder.problems.items())
+        if not finder.captures:
+            hint = "a capture is a folder that holds host/info.json and host/data"
+            raise CommandError(problems[0] if problems else f"no capture at or under {finder.root} ({hint})")
+        locations += sorted(finder.captures, key=lambda location: location.parts)
+        failures += problems
+    return locations, failures
+
+
+async def unless_stalled(wait: Callable[[], Awaitable[None]], sink: Sink) -> None:
+    """A slow reader of standard output is waited for. A sink that says what is wrong with it is not, for ever."""
+    acknowledged, since = sink.acknowledged, time.monotonic()
+    while True:
+        try:
+            return await asyncio.wait_for(wait(), 1)
+        except TimeoutError:
+            if sink.acknowledged != acknowledged or sink.stats.problem is None:
+                acknowledged, since = sink.acknowledged, time.monotonic()
+            elif time.monotonic() - since > SINK_PATIENCE_SECONDS:
+                raise SinkError(f"gave up after {SINK_PATIENCE_SECONDS:.0f} s: {sink.stats.problem}") from None

@@ -1,0 +1,88 @@
+"""`run` and `replay`, spread over workers."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from multiprocessing.connection import Pipe
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry
+
+from cannstream.engine.options import EventOptions
+from cannstream.metrics.health import Health
+from cannstream.metrics.progress import Totals
+from cannstream.service import replay as replaying
+from cannstream.service.assigner import Dealer, Hand
+from cannstream.service.daemon import Daemon
+from cannstream.service.options import DaemonOptions
+from cannstream.service.worker_metrics import CrewHealth, CrewMetrics, answer_scrapes
+from cannstream.service.worker_pool import Crew, Report, in_background
+from cannstream.sinks.base import Sink
+from cannstream.state.folder import StateFolder
+
+# After its drain a process takes up to two seconds to save checkpoints, and two to close the sink.
+_CLOSING_SECONDS = 5.0
+
+
+def run(
+    count: int,
+    options: DaemonOptions,
+    events: EventOptions,
+    sink: Sink,
+    *,
+    state: StateFolder,
+    listening: Callable[[CollectorRegistry, Health], AbstractContextManager[None]],
+) -> Totals:
+    deals, scrapes = [Pipe() for _ in range(count)], [Pipe() for _ in range(count)]
+
+    async def work(number: int, report: Report, stop: asyncio.Event) -> None:
+        state.write_as_worker(number)
+        daemon = Daemon(options, events, sink, state=state, share=Hand(number, deals[number][1]))
+        report.totals, report.pulse = daemon.totals, daemon.pulse
+        in_background(answer_scrapes, scrapes[number][1], daemon.metrics)
+        await daemon.run(stop)
+
+    with Crew(count, sink, work) as crew:
+        dealer, health = Dealer(count), CrewHealth(crew)
+        metrics = CrewMetrics([ours for ours, _ in scrapes], health, events.labels)
+        for number in range(count):
+            in_background(dealer.serve, deals[number][0])
+            in_background(metrics.hear, number)
+        with listening(metrics.registry, health):
+            crew.run(options.drain_seconds + _CLOSING_SECONDS, endless=True)
+        return crew.add_up(Totals())
+
+
+def replay(
+    count: int,
+    paths: Sequence[Path],
+    events: EventOptions,
+    sink: Sink,
+    *,
+    totals: Totals,
+    progress: AbstractContextManager[Callable[[float], None]],
+) -> bool:
+    """Returns whether it came to the end without being stopped."""
+    locations, failures = replaying.search(paths)
+    count = min(count, len(locations))
+
+    async def work(number: int, report: Report, stop: asyncio.Event) -> None:
+        def note(done: float) -> None:
+            report.done = done
+
+        sending = asyncio.create_task(replaying.send(locations[number::count], events, sink, report.totals, note))
+        stopping = asyncio.create_task(stop.wait())
+        stopping.add_done_callback(lambda _: sending.cancel())
+        with suppress(asyncio.CancelledError):
+            report.failures = await sending
+
+    with Crew(count, sink, work) as crew, progress as on_progress:
+
+        def on_news() -> None:
+            crew.add_up(totals)
+            on_progress(sum(report.done for report in crew.reports) / count)
+
+        crew.run(_CLOSING_SECONDS, endless=False, on_news=on_news)
+    if crew.stopped_at is None:
+        replaying.complain([*failures, *(line for report in crew.reports for line in report.failures)], totals)
+    return crew.stopped_at is None

@@ -1,0 +1,93 @@
+"""Holds each checkpoint until the sink has acknowledged all that was sent before it, and then saves it."""
+
+import asyncio
+import logging
+from typing import NamedTuple
+
+from cannstream.errors import describe
+from cannstream.metrics.progress import Pulse, Totals
+from cannstream.sinks.base import Sink
+from cannstream.state import checkpoint
+from cannstream.state.checkpoint import Checkpoint, CheckpointError
+from cannstream.state.folder import StateFolder
+
+log = logging.getLogger(__name__)
+
+
+class _Pending(NamedTuple):
+    parcels: int
+    # None where the checkpoint is to be removed.
+    data: bytes | None
+
+
+class Saver:
+    def __init__(self, state: StateFolder, sink: Sink, totals: Totals, pulse: Pulse) -> None:
+        self._state, self._sink, self._totals, self._pulse = state, sink, totals, pulse
+        self._pending: dict[str, list[_Pending]] = {}
+        self._saving = asyncio.Lock()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._pending)
+
+    def offer(self, key: str, saved: Checkpoint | None) -> None:
+        # The oldest is kept, or a sink that is always a little behind would never let one be saved.
+        oldest = self._pending.get(key, [])[:1]
+        self._pending[key] = [*oldest, _Pending(self._sink.sent, checkpoint.dump(saved) if saved else None)]
+
+    def latest(self, key: str) -> Checkpoint | None:
+        """Where a capture goes on from. One that is not saved yet will do, since its parcels are still in the sink."""
+        path = self._state.file(key)
+        try:
+            data = self._pending[key][-1].data if key in self._pending else path.read_bytes()
+            return None if data is None else checkpoint.load(data)
+        except FileNotFoundError:
+            return None
+        except (OSError, CheckpointError) as error:
+            self._totals.checkpoint_errors += 1
+            log.warning("cannot use checkpoint %s, so its capture is read again: %s", path, describe(error))
+            return None
+
+    def was_finished(self, key: str) -> bool:
+        """By the file alone, which may be another worker's. What is wrong with it is for `latest` to report."""
+        try:
+            return checkpoint.load(self._state.file(key).read_bytes()).finished is not None
+        except (OSError, CheckpointError):
+            return False
+
+    async def save_acknowledged(self) -> None:
+        async with self._saving:
+            ready = {
+                key: acknowledged[-1]
+                for key, pending in self._pending.items()
+                if (acknowledged := [entry for entry in pending if entry.parcels <= self._sink.acknowledged])
+            }
+            if not ready:
+                return
+            try:
+                await self._sink.sync()
+                for key, entry in ready.items():
+                    await asyncio.to_thread(self._write, key, entry.data)
+                    self._drop_up_to(key, entry)
+            except OSError as error:
+                self._totals.checkpoint_errors += 1
+                problem = f"cannot save checkpoints in {self._state.path}: {error.strerror}"
+                if self._pulse.problems.get("state") != problem:
+                    log.error("%s; events go on, and a restart will repeat them", problem)
+                self._pulse.problems = self._pulse.problems | {"state": problem}
+            else:
+                self._pulse.problems = {topic: why for topic, why in self._pulse.problems.items() if topic != "state"}
+
+    def _write(self, key: str, data: bytes | None) -> None:
+        if data is None:
+            self._state.file(key).unlink(missing_ok=True)
+        else:
+            self._state.save(key, data)
+
+    def _drop_up_to(self, key: str, saved: _Pending) -> None:
+        pending = self._pending[key]
+        done = next((at + 1 for at, entry in enumerate(pending) if entry is saved), 1)
+        if not pending[done:]:
+            del self._pending[key]
+        else:
+            self._pending[key] = pending[done:]

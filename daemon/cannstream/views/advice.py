@@ -1,0 +1,98 @@
+"""The graph advisor's two ends: a profile from captures or events, and findings to a sink."""
+
+import asyncio
+import logging
+import sqlite3
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from cannstream.engine.options import EventOptions
+from cannstream.errors import CommandError
+from cannstream.events.encoding import ENCODINGS
+from cannstream.events.table import Fields
+from cannstream.events.types import CLASSES, CaptureEvent
+from cannstream.graphs.events import abridged
+from cannstream.graphs.profile import TYPES, Profile
+from cannstream.metrics.progress import Totals
+from cannstream.reader.source import ReadError, read
+from cannstream.service.replay import search, send, unless_stalled
+from cannstream.sinks.base import Parcel, PipeClosed, Sink, SinkError
+from cannstream.sinks.immediate import ImmediateSink
+
+log = logging.getLogger(__name__)
+
+# For a Kafka batch's header, and a record's.
+_FRAMING_BYTES = 200
+
+
+def read_profile(path: Path) -> tuple[Profile, list[str]]:
+    """With a line for each capture that could not be read."""
+    profile = Profile()
+    if path.is_dir():
+        locations, failures = search([path])
+        options = EventOptions(types=(*TYPES, "capture"))
+        sink = ImmediateSink(_Feed(profile).take)
+        return profile, failures + asyncio.run(send(locations, options, sink, Totals(), lambda done: None))
+    try:
+        # Held back, since a file with no events at all needs only one line.
+        with warnings.catch_warnings(record=True) as skipped:
+            for event in read(path, settled=True):
+                profile.add(event)
+    except ReadError as error:
+        raise CommandError(str(error)) from None
+    except sqlite3.OperationalError as error:
+        raise CommandError(f"cannot keep events in a temporary file: {error}; see TMPDIR") from None
+    for each in skipped:
+        log.warning("%s", each.message)
+    return profile, []
+
+
+class _Feed:
+    """A replay has read all of a capture before it sends anything, so its events need no settling."""
+
+    def __init__(self, profile: Profile) -> None:
+        self._profile = profile
+        self._captures: set[str] = set()
+        self._is_copy = False
+
+    def take(self, parcel: Parcel) -> None:
+        for event in map(msgspec.json.Decoder(CLASSES[parcel.type]).decode, parcel.events):
+            if not isinstance(event, CaptureEvent):
+                if not self._is_copy:
+                    self._profile.add(event)
+            elif event.state == "began":
+                self._is_copy = event.capture_id in self._captures
+                self._captures.add(event.capture_id)
+
+
+async def send_findings(events: Sequence[Fields], sink: Sink, encoding: str, most_bytes: int | None) -> None:
+    encode = ENCODINGS[encoding].dump
+    await sink.start()
+    try:
+        with suppress(PipeClosed):
+            for event in events:
+                key = f"{event['node']}/{event['capture']}".encode()
+                data = _fitted(event, encode, most_bytes - len(key) - _FRAMING_BYTES) if most_bytes else encode(event)
+                sink.send(Parcel("finding", key, [data]))
+            await unless_stalled(sink.flush, sink)
+    finally:
+        await sink.close()
+    if dropped := sink.stats.oversize_events:
+        raise SinkError(f"{dropped:,} of the findings did not fit a message; see --kafka-max-message-bytes")
+
+
+def _fitted(event: Fields, encode: Callable[[Fields], bytes], most_bytes: int) -> bytes:
+    data = whole = encode(event)
+    # No list has more items than the event has bytes.
+    most_items = most_bytes
+    while len(data) > most_bytes and most_items > 0:
+        most_items //= 2
+        data = encode(abridged(event, most_items))
+    if data is not whole:
+        text = "finding %s has %d bytes, too many for --kafka-max-message-bytes, so its lists are cut to %d items"
+        log.warning(text, event["id"], len(whole), most_items)
+    return data

@@ -1,0 +1,64 @@
+"""Captures with a backlog take turns at holding a window."""
+
+from cannstream.capture.discovery import Location
+from cannstream.capture.info import read_clock, read_info
+from cannstream.demo import records as r
+from cannstream.demo.writer import CaptureWriter, Origin
+from cannstream.engine import engine
+from cannstream.engine.event_writer import Delivery
+from cannstream.engine.options import EventOptions
+from cannstream.metrics.progress import Totals
+from cannstream.metrics.registry import Metrics
+from cannstream.service.options import DaemonOptions
+from cannstream.service.semaphore import PLACES, Turnstile
+from cannstream.service.session import Session
+from cannstream.sinks.base import SinkStats
+from cannstream.state.checkpoint import Checkpoint
+from cannstream.state.revisions import Revisions
+
+T = Origin().stamp
+
+
+class FullSink:
+    """Always full, so that a turn ends at each parcel."""
+
+    full = True
+
+    def __init__(self):
+        self.keys_of_tasks = []
+
+    def send(self, parcel):
+        if parcel.type == "task":
+            self.keys_of_tasks.append(parcel.key)
+
+
+def session(folder, name, delivery, turnstile):
+    with CaptureWriter(folder / name) as capture:
+        capture.add(r.task_track(T + 1, r.TaskType.KERNEL_AIVEC, 0))
+    host = Location(folder, (name,)).open_host()
+    info = read_info(host)
+    metrics = Metrics(delivery.totals, SinkStats(), {}).open_capture(name, name)
+    saved, options = Checkpoint.first(name, info, read_clock(host, info)), DaemonOptions((folder,), folder)
+    opened = Session(host, info, saved, delivery, metrics, options, turnstile)
+    opened.draining = True
+    return opened
+
+
+def test_few_hold_a_window_and_a_place_is_freed_by_finishing_or_closing(tmp_path, monkeypatch):
+    monkeypatch.setattr(engine, "_LARGE_WINDOW_BYTES", 0)
+    sink, turnstile = FullSink(), Turnstile()
+    delivery = Delivery(EventOptions(), sink, Totals(), Revisions())
+    sessions = [session(tmp_path, f"PROF_{number}", delivery, turnstile) for number in range(PLACES + 2)]
+
+    def gets_to_send(one):
+        before = len(sink.keys_of_tasks)
+        return any(one.turn() or len(sink.keys_of_tasks) > before for _ in range(100))
+
+    assert list(map(gets_to_send, sessions)) == [True] * PLACES + [False, False]
+    while not sessions[0].stopped:
+        sessions[0].turn()
+    assert [gets_to_send(sessions[-1]), gets_to_send(sessions[-2])] == [False, True]
+    sessions.pop(1).close()
+    assert gets_to_send(sessions[-1])
+    for one in sessions:
+        one.close()
