@@ -122,12 +122,12 @@ def test_the_loader_alone_is_named_whatever_befalls_another_rank(slow_loader, ca
 
 
 def test_device_times_are_relayed_under_their_groups_key_after_their_launches(tmp_path):
-    job, parcels = Job(tmp_path, 2, device_logs=True), []
+    job, chunks = Job(tmp_path, 2, device_logs=True), []
     job.stop(job.origin.stamp + STEP_NS)
     options = EventOptions(labels={"job": "j"}, kafka_cluster_topic="ranks")
-    delivery = Delivery(options, SimpleNamespace(send=parcels.append), Totals(), Revisions())
+    delivery = Delivery(options, SimpleNamespace(send=chunks.append), Totals(), Revisions())
     list(replay_capture(Location(next(tmp_path.iterdir()), ()), delivery))
-    relayed = [(each.key, json.loads(event)) for each in parcels if each.topic == "ranks" for event in each.events]
+    relayed = [(each.key, json.loads(event)) for each in chunks if each.topic == "ranks" for event in each.events]
     launched, timed = set(), 0
     for key, event in relayed:
         if event["type"] == "hccl_op":
@@ -135,4 +135,4 @@ def test_device_times_are_relayed_under_their_groups_key_after_their_launches(tm
         elif event["type"] == "hccl_run":
             assert (key, event["seq"], event["launch_ns"]) in launched
             timed += 1
-    assert timed == sum(len(each.events) for each in parcels if each.topic is None and each.type == "hccl_run") > 0
+    assert timed == sum(len(each.events) for each in chunks if each.topic is None and each.type == "hccl_run") > 0

@@ -17,7 +17,7 @@ from cannstream.demo.eager import STEP_NS
 from cannstream.demo.faults import Fault
 from cannstream.demo.job import Job
 from support.command import cannstream, wait_for, winners
-from support.kafka_sink import deliver, parcel_of
+from support.kafka_sink import chunk_of, deliver
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "deploy" / "consumer"
@@ -118,8 +118,8 @@ def history(chance):
 
 def send(url, events, encoding="json", **options):
     # Keys at random, so that the revisions of one id also race each other across partitions.
-    parcels = [parcel_of([event], encoding, b"%d" % (number % 7)) for number, event in enumerate(events)]
-    deliver(url, parcels, encoding, **options)
+    chunks = [chunk_of([event], encoding, b"%d" % (number % 7)) for number, event in enumerate(events)]
+    deliver(url, chunks, encoding, **options)
 
 
 def send_raw(kafka, topic, values):

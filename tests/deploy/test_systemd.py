@@ -21,7 +21,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from cannstream.metrics.health import STALL_SECONDS, Health
-from cannstream.metrics.progress import Pulse
+from cannstream.metrics.progress import HealthState
 from cannstream.metrics.server import serve_registry
 from support.command import COMMAND, environment, metrics_url, wait_for
 from support.stored import write_stored_capture
@@ -216,33 +216,35 @@ def test_it_works_within_the_units_filters(unit, manager, tmp_path, kafka):
 
 
 @contextmanager
-def served(monkeypatch, variables, pulse):
+def served(monkeypatch, variables, health_state):
     for name in ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"):
         monkeypatch.delenv(name, raising=False)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    with serve_registry("127.0.0.1", 0, CollectorRegistry(), Health(pulse, SimpleNamespace(problem=None))) as port:
+    with serve_registry(
+        "127.0.0.1", 0, CollectorRegistry(), Health(health_state, SimpleNamespace(problem=None))
+    ) as port:
         yield f"http://127.0.0.1:{port}"
 
 
 def test_ready_waits_for_the_first_turn_and_pings_for_every_later_one(manager, monkeypatch):
-    pulse = Pulse(problems={})
-    with served(monkeypatch, manager.variables, pulse):
+    health_state = HealthState(problems={})
+    with served(monkeypatch, manager.variables, health_state):
         manager.until_quiet()
         assert manager.heard == []
-        pulse.last_turn = time.monotonic()
+        health_state.last_turn = time.monotonic()
         assert manager.hear() == ["READY=1", "STATUS=ready", "WATCHDOG=1"]
         assert manager.hear() == ["WATCHDOG=1"]
-        pulse.last_turn -= STALL_SECONDS
+        health_state.last_turn -= STALL_SECONDS
         manager.until("STATUS=not ready: stalled.*")
         assert "WATCHDOG=1" not in manager.hear()
 
 
 @pytest.mark.parametrize("watchdog", [{"WATCHDOG_PID": "1"}, {"WATCHDOG_USEC": "soon"}, {"WATCHDOG_USEC": ""}])
 def test_a_folders_name_stays_in_the_status_and_no_other_watchdog_is_pinged(watchdog, manager, monkeypatch):
-    pulse = Pulse(problems={"watch": "a\nMAINPID=1\udcff" + "\U00020000" * 5000})
-    with served(monkeypatch, manager.variables | watchdog, pulse):
-        pulse.last_turn = time.monotonic()
+    health_state = HealthState(problems={"watch": "a\nMAINPID=1\udcff" + "\U00020000" * 5000})
+    with served(monkeypatch, manager.variables | watchdog, health_state):
+        health_state.last_turn = time.monotonic()
         ready, status = manager.hear()
     assert ready == "READY=1"
     assert status.startswith(r"STATUS=not ready: a\nMAINPID=1\udcff")
@@ -250,9 +252,9 @@ def test_a_folders_name_stays_in_the_status_and_no_other_watchdog_is_pinged(watc
 
 
 def test_a_socket_that_is_gone_costs_one_warning(tmp_path, monkeypatch, caplog):
-    pulse = Pulse(problems={})
-    with served(monkeypatch, {"NOTIFY_SOCKET": str(tmp_path / "gone"), "WATCHDOG_USEC": "1000"}, pulse) as url:
-        pulse.last_turn = time.monotonic()
+    health_state = HealthState(problems={})
+    with served(monkeypatch, {"NOTIFY_SOCKET": str(tmp_path / "gone"), "WATCHDOG_USEC": "1000"}, health_state) as url:
+        health_state.last_turn = time.monotonic()
         wait_for(lambda: caplog.messages)
         assert urlopen(f"{url}/readyz").status == 200
     assert len(caplog.messages) == 1
@@ -261,5 +263,5 @@ def test_a_socket_that_is_gone_costs_one_warning(tmp_path, monkeypatch, caplog):
 
 def test_without_systemd_no_thread_wakes(monkeypatch):
     before = set(threading.enumerate())
-    with served(monkeypatch, {}, Pulse()):
+    with served(monkeypatch, {}, HealthState()):
         assert [thread.name for thread in set(threading.enumerate()) - before] == ["metrics"]

@@ -8,7 +8,7 @@ from cannstream.demo import records as r
 from cannstream.demo.records import TaskType
 from cannstream.demo.writer import CaptureWriter, Origin, Process
 from cannstream.engine import devices
-from cannstream.engine import task_lookup as recall
+from cannstream.engine import task_lookup as task_lookup
 from cannstream.events.table import DEFAULT_TYPES
 from support.engine import Live, replayed
 
@@ -74,7 +74,7 @@ def test_with_an_old_driver_a_reused_id_means_the_last_task_launched(tmp_path):
 
 
 def test_tasks_that_memory_no_longer_has_are_read_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(recall, "_MAX_RECENT", 0)
+    monkeypatch.setattr(task_lookup, "_MAX_RECENT", 0)
     with CaptureWriter(tmp_path / "PROF") as capture:
         names = wrapping_job(capture, batches=4, period=5000 * MS, lag=MS)
     with Live(capture.path) as live:

@@ -19,7 +19,7 @@ def until_saved(daemon, captures=1, past=0):
 
     def saved():
         found = [checkpoint.load(path.read_bytes()) for path in daemon.state.glob("*.checkpoint")]
-        assert sum(one.publishing.published > past for one in found) == captures
+        assert sum(one.publishing.watermark > past for one in found) == captures
 
     daemon.eventually(saved, pause=0.1)
 
@@ -69,7 +69,7 @@ def test_open_spans_names_batch_ids_and_seq_outlast_kills_in_the_middle_of_every
     def all_saved_anew(former):
         now = {path: checkpoint.load(path.read_bytes()) for path in daemon.state.glob("*.checkpoint")}
         assert len(now) == len(cases)
-        assert all(saved.publishing.published and saved != former.get(path) for path, saved in now.items())
+        assert all(saved.publishing.watermark and saved != former.get(path) for path, saved in now.items())
         return now
 
     with daemon:

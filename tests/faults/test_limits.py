@@ -15,7 +15,7 @@ from cannstream.capture.discovery import MAX_DEPTH, Finder
 from cannstream.capture.info import MAX_CONTROL_BYTES, CaptureError
 from cannstream.demo import records as r
 from cannstream.demo.writer import CaptureWriter
-from cannstream.engine import capture_reader as intake
+from cannstream.engine import capture_reader as capture_reader
 from support import floods
 from support.engine import Live, finish, replayed
 from support.floods import T
@@ -134,7 +134,7 @@ def test_too_many_groups(flooded):
 
 
 def test_too_many_flips(flooded, monkeypatch):
-    monkeypatch.setattr(intake, "MAX_FLIPS", 1000)
+    monkeypatch.setattr(capture_reader, "MAX_FLIPS", 1000)
     collected = flooded(floods.flips, 1500)
     assert ([task["batch_id"] for task in collected.settled("task")], limits_met(collected)) == ([1000], {"flips"})
 

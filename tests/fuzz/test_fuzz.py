@@ -35,7 +35,7 @@ def test_a_short_run_finds_nothing(targets, cases):
         {"reading": replace(READING, bookmarks={"../x": Bookmark()})},
         {"reading": Reading(Clock(1, 1, float("nan")))},
         {"publishing": Publishing(marks=[])},
-        {"publishing": Publishing(published=2**64 - 1)},
+        {"publishing": Publishing(watermark=2**64 - 1)},
         {"publishing": Publishing(redo=[Redo(-5, 3, False)])},
     ],
 )

@@ -12,7 +12,7 @@ import pytest
 
 from cannstream.metrics.catalog import CATALOG
 from cannstream.metrics.health import Health
-from cannstream.metrics.progress import Pulse, Totals
+from cannstream.metrics.progress import HealthState, Totals
 from cannstream.metrics.registry import MAX_CAPTURES, Metrics, check_label_name
 from cannstream.metrics.tally import MAX_LABEL_LENGTH
 from cannstream.metrics.workload import Workload
@@ -256,7 +256,7 @@ AWKWARD = 'a"b\\c\nd{e} 算'
 def full_scrape():
     totals, sink = Totals(records=Counter(task_track=5), orphans=Counter(tensor_info=1)), SinkStats()
     metrics = Metrics(totals, sink, {"cluster": AWKWARD, "_pod": "p"})
-    metrics.health = Health(Pulse(), sink)
+    metrics.health = Health(HealthState(), sink)
     capture = metrics.open_capture("id", AWKWARD + "\udcff")
     capture.observe(tasks(kernel(AWKWARD), transfer(group="tp", link="HCCS", transport="SDMA", bytes=1)))
     capture.observe(collectives({"group": AWKWARD}))

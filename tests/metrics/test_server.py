@@ -7,16 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from cannstream.metrics.progress import Pulse, Totals
+from cannstream.metrics.progress import HealthState, Totals
 from cannstream.metrics.registry import Metrics
 from cannstream.metrics.server import MAX_CONNECTIONS, serve
 from cannstream.sinks.base import SinkStats
 from support.scrapes import value
 
 
-def serving(host="127.0.0.1", port=0, pulse=None, sink=None):
+def serving(host="127.0.0.1", port=0, health_state=None, sink=None):
     sink = sink or SinkStats()
-    return serve(host, port, Metrics(Totals(), sink, {}), pulse or Pulse(), sink)
+    return serve(host, port, Metrics(Totals(), sink, {}), health_state or HealthState(), sink)
 
 
 def get(port, path, headers=None, host="127.0.0.1"):
@@ -28,22 +28,22 @@ def get(port, path, headers=None, host="127.0.0.1"):
 
 @pytest.fixture
 def daemon():
-    pulse, sink = Pulse(), SinkStats()
-    with serving(pulse=pulse, sink=sink) as port:
-        yield SimpleNamespace(port=port, pulse=pulse, sink=sink)
+    health_state, sink = HealthState(), SinkStats()
+    with serving(health_state=health_state, sink=sink) as port:
+        yield SimpleNamespace(port=port, health_state=health_state, sink=sink)
 
 
 def test_a_starting_daemon_is_alive_but_not_ready(daemon):
     assert get(daemon.port, "/healthz") == (200, b"ok\n")
     assert get(daemon.port, "/readyz") == (503, b"starting\n")
     assert value(get(daemon.port, "/metrics")[1], "ready") == 0
-    daemon.pulse.problems.clear()
+    daemon.health_state.problems.clear()
     assert get(daemon.port, "/readyz?verbose") == (200, b"ok\n")
     assert value(get(daemon.port, "/metrics")[1], "ready") == 1
 
 
 def test_readiness_gives_each_reason_on_a_line_of_plain_text(daemon):
-    daemon.pulse.problems = {"watch": "/prof/\x1b[2J\n\udcff算 is gone"}
+    daemon.health_state.problems = {"watch": "/prof/\x1b[2J\n\udcff算 is gone"}
     daemon.sink.problem = "no broker answers"
     assert get(daemon.port, "/readyz") == (503, "/prof/\\x1b[2J\\n\\udcff算 is gone\nno broker answers\n".encode())
     assert get(daemon.port, "/healthz")[0] == 200
@@ -51,8 +51,8 @@ def test_readiness_gives_each_reason_on_a_line_of_plain_text(daemon):
 
 @pytest.mark.parametrize(("age", "status"), [(50, 200), (61, 503)])
 def test_a_daemon_that_stops_turning_fails_both_checks(daemon, age, status):
-    daemon.pulse.problems.clear()
-    daemon.pulse.last_turn = time.monotonic() - age
+    daemon.health_state.problems.clear()
+    daemon.health_state.last_turn = time.monotonic() - age
     assert [get(daemon.port, path)[0] for path in ("/healthz", "/readyz")] == [status, status]
     assert value(get(daemon.port, "/metrics")[1], "last_turn_age_seconds") >= age
 

@@ -10,7 +10,7 @@ from cannstream.engine.options import EventOptions
 from cannstream.metrics.progress import Totals
 from cannstream.metrics.registry import Metrics
 from cannstream.service.options import DaemonOptions
-from cannstream.service.semaphore import PLACES, Turnstile
+from cannstream.service.semaphore import PLACES, FairSemaphore
 from cannstream.service.session import Session
 from cannstream.sinks.base import SinkStats
 from cannstream.state.checkpoint import Checkpoint
@@ -20,35 +20,35 @@ T = Origin().stamp
 
 
 class FullSink:
-    """Always full, so that a turn ends at each parcel."""
+    """Always full, so that a turn ends at each chunk."""
 
     full = True
 
     def __init__(self):
         self.keys_of_tasks = []
 
-    def send(self, parcel):
-        if parcel.type == "task":
-            self.keys_of_tasks.append(parcel.key)
+    def send(self, chunk):
+        if chunk.type == "task":
+            self.keys_of_tasks.append(chunk.key)
 
 
-def session(folder, name, delivery, turnstile):
+def session(folder, name, delivery, semaphore):
     with CaptureWriter(folder / name) as capture:
         capture.add(r.task_track(T + 1, r.TaskType.KERNEL_AIVEC, 0))
     host = Location(folder, (name,)).open_host()
     info = read_info(host)
     metrics = Metrics(delivery.totals, SinkStats(), {}).open_capture(name, name)
     saved, options = Checkpoint.first(name, info, read_clock(host, info)), DaemonOptions((folder,), folder)
-    opened = Session(host, info, saved, delivery, metrics, options, turnstile)
+    opened = Session(host, info, saved, delivery, metrics, options, semaphore)
     opened.draining = True
     return opened
 
 
 def test_few_hold_a_window_and_a_place_is_freed_by_finishing_or_closing(tmp_path, monkeypatch):
     monkeypatch.setattr(engine, "_LARGE_WINDOW_BYTES", 0)
-    sink, turnstile = FullSink(), Turnstile()
+    sink, semaphore = FullSink(), FairSemaphore()
     delivery = Delivery(EventOptions(), sink, Totals(), Revisions())
-    sessions = [session(tmp_path, f"PROF_{number}", delivery, turnstile) for number in range(PLACES + 2)]
+    sessions = [session(tmp_path, f"PROF_{number}", delivery, semaphore) for number in range(PLACES + 2)]
 
     def gets_to_send(one):
         before = len(sink.keys_of_tasks)

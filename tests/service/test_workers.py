@@ -16,7 +16,7 @@ from cannstream import read
 from cannstream.demo import records as r
 from cannstream.demo.writer import CaptureWriter, Origin
 from cannstream.metrics.merge import Merger
-from cannstream.service.assigner import Dealer
+from cannstream.service.assigner import CaptureAssigner
 from support.command import cannstream, started, wait_for, winners
 from support.corpus import assert_same, replayed, settled
 from support.daemon import Daemon
@@ -197,15 +197,15 @@ def test_each_worker_has_its_own_producer(kafka, tmp_path):
 
 
 def test_finished_captures_do_not_count_as_load():
-    dealer = Dealer(2)
+    assigner = CaptureAssigner(2)
     owners = []
     for number in range(8):
-        dealer.owner(f"old {number}", False)
-        owners.append(dealer.owner(f"new {number}", True))
+        assigner.owner(f"old {number}", False)
+        owners.append(assigner.owner(f"new {number}", True))
     assert Counter(owners) == {0: 4, 1: 4}
     for number in [number for number, owner in enumerate(owners) if owner == 1]:
-        dealer.set_busy(f"new {number}", False)
-    assert [dealer.owner(f"later {number}", True) for number in range(4)] == [1] * 4
+        assigner.set_busy(f"new {number}", False)
+    assert [assigner.owner(f"later {number}", True) for number in range(4)] == [1] * 4
 
 
 def test_a_shared_counter_does_not_fall_when_one_worker_drops_it():
@@ -223,8 +223,8 @@ def test_a_shared_counter_does_not_fall_when_one_worker_drops_it():
 
 
 def test_a_capture_that_replaces_another_stays_with_its_worker():
-    dealer = Dealer(2)
-    first = dealer.owner("old", True)
-    dealer.gone("old")
-    assert dealer.owner("new", True, "old") == first
-    assert dealer.owner("beside", True, "unknown") != first
+    assigner = CaptureAssigner(2)
+    first = assigner.owner("old", True)
+    assigner.gone("old")
+    assert assigner.owner("new", True, "old") == first
+    assert assigner.owner("beside", True, "unknown") != first

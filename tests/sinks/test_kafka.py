@@ -11,7 +11,7 @@ from cannstream.kafka import topic as topic_module
 from cannstream.kafka.connection import BrokerError, KafkaOptions
 from cannstream.kafka.topic import read_topic, read_topic_async
 from support.kafka import free_port
-from support.kafka_sink import deliver, make_events, parcel_of, read_all, started, until_problem
+from support.kafka_sink import chunk_of, deliver, make_events, read_all, started, until_problem
 
 
 def new_name():
@@ -22,12 +22,12 @@ def test_each_capture_comes_back_in_order_in_its_own_encoding(kafka):
     url, sent = kafka.url(kafka.create_topic(partitions=3)), {}
     for encoding in ("json", "msgpack"):
         captures = {f"{encoding}{n}": make_events(6000, capture=f"{encoding}{n}", name="é" * 200) for n in range(4)}
-        parcels = [
-            parcel_of(events[at : at + 2000], encoding, name.encode())
+        chunks = [
+            chunk_of(events[at : at + 2000], encoding, name.encode())
             for at in range(0, 6000, 2000)
             for name, events in captures.items()
         ]
-        sink = deliver(url, parcels, encoding)
+        sink = deliver(url, chunks, encoding)
         assert (sink.acknowledged, sink.stats.events, sink.stats.failures) == (12, 24_000, 0)
         sent |= captures
     got = read_all(url)
@@ -37,7 +37,7 @@ def test_each_capture_comes_back_in_order_in_its_own_encoding(kafka):
 def test_kafkas_own_tools_see_the_headers_and_agree_on_partitions(kafka):
     topic, keys = kafka.create_topic(partitions=7), [f"node-{n}/PROF_{'x' * n}" for n in range(12)]
     [event] = make_events(1)
-    deliver(kafka.url(topic), [parcel_of([event], key=key.encode()) for key in keys])
+    deliver(kafka.url(topic), [chunk_of([event], key=key.encode()) for key in keys])
     arguments = ["--bootstrap-server", kafka.server, "--topic", topic, "--property", "parse.key=true"]
     kafka.tool("ConsoleProducer", *arguments, given="".join(f"{key}\tjava\n" for key in keys))
     lines = kafka.console_consume(topic, 24, "print.partition=true", "print.headers=true", "print.key=true")
@@ -49,7 +49,7 @@ def test_kafkas_own_tools_see_the_headers_and_agree_on_partitions(kafka):
 
 def test_batches_are_zstd_and_have_no_sequence_number_to_wrap(kafka):
     topic = kafka.create_topic()
-    deliver(kafka.url(topic), [parcel_of(make_events(1000))])
+    deliver(kafka.url(topic), [chunk_of(make_events(1000))])
     [segment] = (kafka.folder / "data" / f"{topic}-0").glob("*.log")
     attributes, producer_id, records = struct.unpack_from(">21xh20xq6xi", segment.read_bytes())
     assert (attributes & 7, producer_id, records) == (4, -1, 1000)
@@ -57,7 +57,7 @@ def test_batches_are_zstd_and_have_no_sequence_number_to_wrap(kafka):
 
 def test_a_topic_for_each_type_is_made_on_demand_without_a_warning(kafka, caplog):
     name, tasks, operations = new_name(), make_events(3), make_events(2, event_type="hccl_op")
-    deliver(kafka.url(name + ".{type}"), [parcel_of(tasks), parcel_of(operations)])
+    deliver(kafka.url(name + ".{type}"), [chunk_of(tasks), chunk_of(operations)])
     assert not caplog.records
     assert read_all(kafka.url(f"{name}.hccl_op")) == operations
     assert sorted(read_all(kafka.url(name + ".{type}")), key=lambda event: event["type"]) == operations + tasks
@@ -70,7 +70,7 @@ def test_an_oversize_event_costs_only_itself(kafka, caplog, encoding):
     too_large = {0: 30_000, 1500: 30_000, 1501: 600_000, 2999: 30_000}
     for at, size in too_large.items():
         events[at]["name"] = rng.randbytes(size).hex()
-    sink = deliver(url, [parcel_of(events, encoding)], encoding)
+    sink = deliver(url, [chunk_of(events, encoding)], encoding)
     assert read_all(url) == [event for at, event in enumerate(events) if at not in too_large]
     assert (sink.acknowledged, sink.stats.oversize_events, sink.stats.events) == (1, 4, 2996)
     assert [message.split()[2] for message in caplog.messages] == [f"e-{at}:" for at in too_large]
@@ -79,10 +79,10 @@ def test_an_oversize_event_costs_only_itself(kafka, caplog, encoding):
 def test_reading_stops_where_the_topic_ended_when_it_began(kafka):
     url = kafka.url(kafka.create_topic(partitions=2))
     assert read_all(url) == []
-    deliver(url, [parcel_of(make_events(5000))])
+    deliver(url, [chunk_of(make_events(5000))])
     reading = read_topic(url, KafkaOptions(), follow=False)
     first = next(reading)
-    deliver(url, [parcel_of(make_events(10, 5000))])
+    deliver(url, [chunk_of(make_events(10, 5000))])
     assert [first, *reading] == make_events(5000)
 
 
@@ -91,7 +91,7 @@ def test_following_finds_new_events_and_new_topics(kafka, monkeypatch):
     url = kafka.url(new_name() + ".{type}")
     reading = read_topic(url, KafkaOptions(), follow=True)
     for events in (make_events(2), make_events(2, 2), make_events(2, event_type="capture"), make_events(2, 4)):
-        deliver(url, [parcel_of(events)])
+        deliver(url, [chunk_of(events)])
         assert [next(reading), next(reading)] == events
     reading.close()
 

@@ -11,7 +11,7 @@ from cannstream.kafka.topic import read_topic_async
 from cannstream.sinks import kafka as kafka_module
 from cannstream.sinks.queued import MAX_PENDING_BYTES
 from support.kafka import free_port
-from support.kafka_sink import make_events, parcel_of, read_all, started, until_problem
+from support.kafka_sink import chunk_of, make_events, read_all, started, until_problem
 
 
 def sink_threads():
@@ -29,7 +29,7 @@ def test_one_sink_outlasts_every_outage_and_loses_nothing(own_kafka, caplog, mon
 
     def send(sink, count=100, size=10):
         sent.extend(events := make_events(count, len(sent), name="x" * size))
-        sink.send(parcel_of(events))
+        sink.send(chunk_of(events))
 
     async def recover(sink):
         await sink.flush()
@@ -60,7 +60,7 @@ def test_one_sink_outlasts_every_outage_and_loses_nothing(own_kafka, caplog, mon
             async with started(broker.url("events")) as other:
                 await until_problem(other, None)
                 broker.freeze()
-                other.send(parcel_of(make_events(1)))
+                other.send(chunk_of(make_events(1)))
                 send(sink)
                 await asyncio.sleep(0.3)
             await asyncio.sleep(0.2)

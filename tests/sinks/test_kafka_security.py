@@ -7,7 +7,7 @@ from cannstream.kafka.connection import BrokerError
 from cannstream.sinks import kafka as kafka_module
 from support.certificates import make_certificates
 from support.kafka import Broker
-from support.kafka_sink import deliver, make_events, parcel_of, read_all, started, until_problem
+from support.kafka_sink import chunk_of, deliver, make_events, read_all, started, until_problem
 
 PASSWORD = "correct-horse"
 KEY_PASSWORD = "battery-staple"
@@ -57,7 +57,7 @@ def login(mechanism="PLAIN", username="alice", password=PASSWORD):
 
 
 def round_trip(url, **options):
-    deliver(url, [parcel_of(make_events(50))], **options)
+    deliver(url, [chunk_of(make_events(50))], **options)
     return read_all(url, **options)
 
 
@@ -100,7 +100,7 @@ def test_sasl_keeps_the_password_out_of_a_debug_log(secure, trust, caplog, mecha
 def test_a_mismatch_is_named(secure, trust, listener, trusted, options, words):
     async def run():
         async with started(secure.url("events", listener), **options, **(trust if trusted else {})) as sink:
-            sink.send(parcel_of(make_events(1)))
+            sink.send(chunk_of(make_events(1)))
             await until_problem(sink, words)
             assert sink.acknowledged == 0
 
@@ -114,7 +114,7 @@ def test_refused_credentials_lose_nothing_and_a_corrected_file_is_picked_up(secu
     async def run():
         options = trust | login("SCRAM-SHA-512", password=None)
         async with started(secure.url(topic, "LOGIN"), **options, password_file=file) as sink:
-            sink.send(parcel_of(make_events(50)))
+            sink.send(chunk_of(make_events(50)))
             await until_problem(sink, "credentials were refused")
             file.write_text(f"{PASSWORD}\n")
             await sink.flush()
@@ -131,7 +131,7 @@ def test_the_end_of_a_sasl_session_is_no_fault(secure, monkeypatch):
     async def run():
         async with started(secure.url(topic, "BRIEF"), **login()) as sink:
             for event in make_events(25):
-                sink.send(parcel_of([event]))
+                sink.send(chunk_of([event]))
                 await asyncio.sleep(SESSION_SECONDS / 20)
             await asyncio.sleep(SESSION_SECONDS * 1.5)
             await sink.flush()

@@ -8,7 +8,7 @@ from aiokafka import AIOKafkaConsumer
 
 from cannstream.kafka.topic import decode
 from support.command import cannstream, started, wait_for
-from support.kafka_sink import deliver, make_events, parcel_of, read_all
+from support.kafka_sink import chunk_of, deliver, make_events, read_all
 from support.ranks import make
 from support.shared import needs_shared
 
@@ -25,12 +25,12 @@ def messages_of(kafka, topic):
 @pytest.mark.parametrize("encoding", ["json", "msgpack"])
 def test_packs_stay_under_the_limit_and_mix_with_single_events(kafka, encoding):
     topic, events = kafka.create_topic(), make_events(3000, name="é" * 50)
-    sink = deliver(kafka.url(topic), [parcel_of(events, encoding)], encoding, pack=True, max_message_bytes=50_000)
+    sink = deliver(kafka.url(topic), [chunk_of(events, encoding)], encoding, pack=True, max_message_bytes=50_000)
     assert sink.stats.events == 3000
     messages = messages_of(kafka, topic)
     assert len(messages) < 30
     assert all(len(each.value) < 50_000 and dict(each.headers)["packed"] == b"1" for each in messages)
-    deliver(kafka.url(topic), [parcel_of(events[:5], encoding)], encoding)
+    deliver(kafka.url(topic), [chunk_of(events[:5], encoding)], encoding)
     assert read_all(kafka.url(topic)) == events + events[:5]
 
 
@@ -38,7 +38,7 @@ def test_a_pack_that_the_broker_refuses_is_split_and_only_a_huge_event_is_lost(k
     url, rng = kafka.url(kafka.create_topic(config={"max.message.bytes": 20_000})), random.Random(0)
     events = [event | {"noise": rng.randbytes(200).hex()} for event in make_events(600)]
     huge = events[0] | {"id": "huge", "noise": rng.randbytes(40_000).hex()}
-    sink = deliver(url, [parcel_of([*events[:300], huge, *events[300:]])], pack=True)
+    sink = deliver(url, [chunk_of([*events[:300], huge, *events[300:]])], pack=True)
     assert (read_all(url), sink.stats.oversize_events) == (events, 1)
 
 

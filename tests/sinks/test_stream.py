@@ -11,11 +11,11 @@ import pytest
 
 from cannstream.kafka.connection import KafkaOptions
 from cannstream.sinks import stream
-from cannstream.sinks.base import Parcel, PipeClosed, SinkError
+from cannstream.sinks.base import Chunk, PipeClosed, SinkError
 from cannstream.sinks.choose import open_sink
 from cannstream.sinks.queued import MAX_PENDING_BYTES
 from cannstream.sinks.tail import ForeignFile, mend
-from support.kafka_sink import ENCODERS, deliver, make_events, parcel_of, started, until_problem
+from support.kafka_sink import ENCODERS, chunk_of, deliver, make_events, started, until_problem
 
 both_encodings = pytest.mark.parametrize("encoding", ["json", "msgpack"])
 
@@ -40,11 +40,11 @@ def python(code, **options):
 def test_a_file_is_replaced_or_appended_to(tmp_path, encoding):
     path, events = tmp_path / "out", make_events(30)
     path.write_text("old")
-    sink = deliver(path, [parcel_of(events[:10], encoding), Parcel("task", b"", [])], encoding)
+    sink = deliver(path, [chunk_of(events[:10], encoding), Chunk("task", b"", [])], encoding)
     assert (sink.sent, sink.acknowledged, sink.stats.events, sink.stats.pending_bytes) == (2, 2, 10, 0)
     with open(path, "ab") as file:
         file.write(as_stream(events[10:11], encoding)[:-4])
-    deliver(path, [parcel_of([event], encoding) for event in events[10:]], encoding, append=True)
+    deliver(path, [chunk_of([event], encoding) for event in events[10:]], encoding, append=True)
     assert path.read_bytes() == as_stream(events, encoding)
 
 
@@ -132,16 +132,16 @@ def test_a_full_disk_leaves_no_torn_line_and_is_retried(tmp_path, caplog, monkey
 
     async def run():
         async with started(path) as sink:
-            sink.send(parcel_of(events[:100]))
+            sink.send(chunk_of(events[:100]))
             await sink.flush()
-            sink.send(parcel_of(events[100:]))
+            sink.send(chunk_of(events[100:]))
             while sink.stats.failures < 3:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
             assert "File too large" in sink.stats.problem
             assert sink.acknowledged == 1
         assert path.read_bytes() == as_stream(events[:100], "json")
         async with started(path, append=True) as sink:
-            sink.send(parcel_of(events[100:]))
+            sink.send(chunk_of(events[100:]))
             await until_problem(sink, "File too large")
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
             await sink.flush()
@@ -158,13 +158,13 @@ def test_a_full_disk_leaves_no_torn_line_and_is_retried(tmp_path, caplog, monkey
 
 def test_a_fifo_waits_for_its_reader_with_bounded_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "BLOCKED_SECONDS", 0.1)
-    path, parcel = tmp_path / "fifo", parcel_of(make_events(100, name="x" * 10_000))
+    path, chunk = tmp_path / "fifo", chunk_of(make_events(100, name="x" * 10_000))
     os.mkfifo(path)
 
     async def run():
         async with started(path, append=True) as sink:
             while not sink.full:
-                sink.send(parcel)
+                sink.send(chunk)
             assert sink.stats.pending_bytes < MAX_PENDING_BYTES + 2_000_000
             await until_problem(sink, "not taking data")
             reading = asyncio.create_task(asyncio.to_thread(path.read_bytes))
@@ -180,12 +180,12 @@ def test_a_closed_pipe_is_its_own_error(tmp_path):
 
     async def run():
         async with started(tmp_path / "fifo") as sink:
-            sink.send(parcel_of(make_events(50_000)))
+            sink.send(chunk_of(make_events(50_000)))
             os.close(await asyncio.to_thread(os.open, tmp_path / "fifo", os.O_RDONLY))
             with pytest.raises(PipeClosed):
                 await sink.flush()
             with pytest.raises(PipeClosed):
-                sink.send(parcel_of(make_events(1)))
+                sink.send(chunk_of(make_events(1)))
             assert sink.acknowledged == 0
 
     asyncio.run(run())
@@ -197,7 +197,7 @@ import asyncio
 from support.kafka_sink import *
 async def run():
     async with started("-") as sink:
-        sink.send(parcel_of(make_events(50_000)))
+        sink.send(chunk_of(make_events(50_000)))
         await asyncio.sleep(0.2)
         assert sink.acknowledged == 0
 asyncio.run(run())
@@ -208,7 +208,7 @@ asyncio.run(run())
 
 def test_a_non_blocking_standard_output_gets_everything():
     code = "import os; from support.kafka_sink import *; os.set_blocking(1, False)\n"
-    with python(code + "deliver('-', [parcel_of(make_events(50_000))])") as process:
+    with python(code + "deliver('-', [chunk_of(make_events(50_000))])") as process:
         assert process.stdout.read() == as_stream(make_events(50_000), "json")
 
 
@@ -219,13 +219,13 @@ def test_file_sinks_do_not_import_aiokafka():
 
 @pytest.mark.parametrize("append", [False, True])
 def test_dev_null_is_a_file(append):
-    assert deliver("/dev/null", [parcel_of(make_events(3))], append=append).stats.events == 3
+    assert deliver("/dev/null", [chunk_of(make_events(3))], append=append).stats.events == 3
 
 
 def test_a_second_writer_is_refused(tmp_path):
     async def run():
         async with started(tmp_path / "out") as sink:
-            sink.send(parcel_of(make_events(3)))
+            sink.send(chunk_of(make_events(3)))
             await sink.flush()
             with pytest.raises(SinkError, match="another process"):
                 open_sink(str(tmp_path / "out"), "json", append=False, kafka=KafkaOptions())

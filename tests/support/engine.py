@@ -31,8 +31,8 @@ class Collected:
         self.delivery = Delivery(EventOptions(encoding, types, "node", **cuts), self, self.totals, Revisions())
         self._decode = orjson.loads if encoding == "json" else msgpack.unpackb
 
-    def send(self, parcel):
-        self.events += map(self._decode, parcel.events)
+    def send(self, chunk):
+        self.events += map(self._decode, chunk.events)
 
     def settled(self, *types, **fields):
         """The winning revisions, less `rev`, in order of time."""
@@ -113,7 +113,7 @@ class Live(Collected):
                 self._fresh = False
             yield from self.engine.catch_up(self._clock())
             newest = self.engine.files.newest_stamp
-            while self.engine.published < (until := newest if limit is None else min(limit, newest)):
+            while self.engine.watermark < (until := newest if limit is None else min(limit, newest)):
                 yield from self.engine.advance(until)
             while (yield from self.engine.send_runs(flush=finished or limit is None)):
                 yield

@@ -167,10 +167,10 @@ def slices(capture, n):
 class _Counted(Collected):
     count = 0
 
-    def send(self, parcel):
-        self.count += len(parcel.events)
-        if len(parcel.events) == 1:
-            super().send(parcel)
+    def send(self, chunk):
+        self.count += len(chunk.events)
+        if len(chunk.events) == 1:
+            super().send(chunk)
 
 
 def measure(name, size):

@@ -9,7 +9,7 @@ import orjson
 
 from cannstream.kafka.connection import KafkaOptions
 from cannstream.kafka.topic import read_topic
-from cannstream.sinks.base import Parcel
+from cannstream.sinks.base import Chunk
 from cannstream.sinks.choose import open_sink
 
 ENCODERS = {"json": orjson.dumps, "msgpack": msgpack.packb}
@@ -19,8 +19,8 @@ def make_events(count, first=0, event_type="task", **fields):
     return [{"v": 1, "type": event_type, "id": f"e-{n}", "rev": n, **fields} for n in range(first, first + count)]
 
 
-def parcel_of(events, encoding="json", key=b"node/capture"):
-    return Parcel(events[0]["type"], key, [ENCODERS[encoding](event) for event in events])
+def chunk_of(events, encoding="json", key=b"node/capture"):
+    return Chunk(events[0]["type"], key, [ENCODERS[encoding](event) for event in events])
 
 
 @contextlib.asynccontextmanager
@@ -34,14 +34,14 @@ async def started(target, encoding="json", append=False, **options):
         await sink.close()
 
 
-def deliver(target, parcels, encoding="json", **options):
-    """Send the parcels through a new sink, and return it closed."""
+def deliver(target, chunks, encoding="json", **options):
+    """Send the chunks through a new sink, and return it closed."""
 
     async def run():
         async with started(target, encoding, **options) as sink:
-            for parcel in parcels:
+            for chunk in chunks:
                 await sink.room()
-                sink.send(parcel)
+                sink.send(chunk)
             await sink.flush()
             await sink.sync()
         return sink

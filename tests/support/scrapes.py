@@ -3,7 +3,7 @@
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-from cannstream.events.table import KEY, Choice, Form, Piece, Slot, Table
+from cannstream.events.table import KEY, Choice, EventTemplate, SharedValue, Slot, Table
 
 
 def samples(scrape):
@@ -29,7 +29,7 @@ def _table(event_type, forms, columns, measures=None):
     distinct = {repr(fields): fields for fields in forms}
     places = {text: at for at, text in enumerate(distinct)}
     index = np.array([places[repr(fields)] for fields in forms], np.int64)
-    choice = Choice([Form(fields) for fields in distinct.values()], index)
+    choice = Choice([EventTemplate(fields) for fields in distinct.values()], index)
     return Table(event_type, np.zeros(len(forms), KEY), choice, columns, measures or {})
 
 
@@ -48,7 +48,7 @@ def host_task(task_type="EVENT_RECORD", *, stray_cell=None):
 
 def tasks(*rows):
     forms, hccl, launches, launch_ns = zip(*rows, strict=True)
-    pieces = Choice([Piece(cell) for cell in hccl], np.arange(len(rows)))
+    pieces = Choice([SharedValue(cell) for cell in hccl], np.arange(len(rows)))
     return _table("task", forms, {"hccl": pieces}, {"launches": np.array(launches), "launch_ns": np.array(launch_ns)})
 
 
@@ -67,7 +67,7 @@ def runs(*rows):
     """Each row is a begin, an end and the task's fields, among which `covers_contexts` may be."""
     rows = sorted(rows, key=lambda row: row[1])
     begins, ends = (np.array([row[at] for row in rows], np.int64) for at in (0, 1))
-    forms = Choice([Form({"device_id": 0, **row[2]}) for row in rows], np.arange(len(rows)))
+    forms = Choice([EventTemplate({"device_id": 0, **row[2]}) for row in rows], np.arange(len(rows)))
     covers = np.array([row[2].get("covers_contexts", 0) for row in rows])
     columns = {"time_ns": begins, "duration_ns": ends - begins}
     return Table("run", np.zeros(len(rows), KEY), forms, columns, {"covers_contexts": covers})

@@ -1,6 +1,6 @@
 """What the pipeline asks of anything that draws conclusions from one capture's events.
 
-An analyst sees each event once, as it was first sent, and never its revisions. Its state is saved with the capture's
+An analyzer sees each event once, as it was first sent, and never its revisions. Its state is saved with the capture's
 checkpoint, in step with what it has seen, so after a crash it sees the same events again from the same state.
 """
 
@@ -11,8 +11,8 @@ from typing import NamedTuple
 from cannstream.events.table import Fields, Table
 
 
-class Said(NamedTuple):
-    """One event. Said again with the same suffix, it is a new revision."""
+class AnalyzerOutput(NamedTuple):
+    """One event. AnalyzerOutput again with the same suffix, it is a new revision."""
 
     type: str
     # What follows the capture's id in the event's id.
@@ -23,7 +23,7 @@ class Said(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Subject:
+class CaptureFacts:
     capture_id: str
     rank: int | None
     level: int | None
@@ -40,32 +40,32 @@ class Status(NamedTuple):
     quiet_seconds: float
 
 
-class Analyst:
+class Analyzer:
     # The tables that it needs: event types, and `acl_calls` for `api` events of the acl level.
     needs: tuple[str, ...] = ()
     # The event types that it says. It is not run if nothing wants them.
     says: tuple[str, ...] = ()
 
-    def __init__(self, subject: Subject, saved: bytes | None) -> None:
+    def __init__(self, subject: CaptureFacts, saved: bytes | None) -> None:
         self.subject = subject
 
-    def host_events(self, tables: Mapping[str, Table]) -> Iterable[Said]:
+    def host_events(self, tables: Mapping[str, Table]) -> Iterable[AnalyzerOutput]:
         """The next window of time, by type. Rows are in order of time; `api` rows, of their ends."""
         return ()
 
-    def late_events(self, tables: Mapping[str, Table]) -> Iterable[Said]:
+    def late_events(self, tables: Mapping[str, Table]) -> Iterable[AnalyzerOutput]:
         """Events that turned up for a time that `host_events` has passed."""
         return ()
 
-    def device_runs(self, table: Table) -> Iterable[Said]:
+    def device_runs(self, table: Table) -> Iterable[AnalyzerOutput]:
         """One device's next runs, in order of their ends. Their tasks have been through `host_events`."""
         return ()
 
-    def tick(self, status: Status) -> Iterable[Said]:
+    def tick(self, status: Status) -> Iterable[AnalyzerOutput]:
         """About once a second, while the daemon has the capture open. Never in `replay`."""
         return ()
 
-    def finish(self, *, clean: bool) -> Iterable[Said]:
+    def finish(self, *, clean: bool) -> Iterable[AnalyzerOutput]:
         """The capture has ended. It may yet wake, and then end again."""
         return ()
 

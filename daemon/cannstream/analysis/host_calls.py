@@ -28,13 +28,14 @@ class HostCalls(Struct):
     periods: dict[int, _Calls] = {}
 
     def add(self, table: Table) -> None:
-        forms = table.forms.compact()
+        templates = table.templates.compact()
         names = [
-            form.fields.get("name", "")[:MAX_NAME] if form.fields["level"] == "acl" else "" for form in forms.values
+            template.fields.get("name", "")[:MAX_NAME] if template.fields["level"] == "acl" else ""
+            for template in templates.values
         ]
         begins, ends = table.numbers("time_ns"), table.numbers("end_ns")
         for period, part in by_period(ends):
-            index, lengths = forms.index[part], np.maximum(ends[part] - begins[part], 0)
+            index, lengths = templates.index[part], np.maximum(ends[part] - begins[part], 0)
             is_long = lengths >= LONG_NS
             sums = np.bincount(index, np.where(is_long, 0, lengths), len(names)).tolist()
             short = [(name, int(total)) for name, total in zip(names, sums, strict=True) if name and total]

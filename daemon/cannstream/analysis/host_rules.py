@@ -8,10 +8,10 @@ import numpy as np
 from msgspec import Struct, field, msgpack
 
 from cannstream.analysis import rules
-from cannstream.analysis.analyzer import Analyst, Said, Status, Subject
+from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts, Status
 from cannstream.analysis.periods import PERIOD_NS, by_period
 from cannstream.analysis.rules import Count, Key
-from cannstream.analysis.tracker import Docket
+from cannstream.analysis.tracker import FindingTracker
 from cannstream.events.table import Choice, Ints, Table, classified
 
 MAX_KEYS = 512
@@ -24,14 +24,14 @@ class _State(Struct):
     first_ns: int = 0
     period: int = 0
     last_ns: int = 0
-    docket: Docket = field(default_factory=Docket)
+    docket: FindingTracker = field(default_factory=FindingTracker)
 
 
-class Habits(Analyst):
+class HostRules(Analyzer):
     needs = ("task", "acl_calls")
     says = ("finding",)
 
-    def __init__(self, subject: Subject, saved: bytes | None) -> None:
+    def __init__(self, subject: CaptureFacts, saved: bytes | None) -> None:
         super().__init__(subject, saved)
         self._state = msgpack.decode(saved, type=_State) if saved else _State()
         self._restored = bool(saved)
@@ -39,7 +39,7 @@ class Habits(Analyst):
     def state(self) -> bytes:
         return msgpack.encode(self._state)
 
-    def host_events(self, tables: Mapping[str, Table]) -> Iterator[Said]:
+    def host_events(self, tables: Mapping[str, Table]) -> Iterator[AnalyzerOutput]:
         state = self._state
         parts: dict[int, list[Table]] = defaultdict(list)
         for table in (tables.get("task"), _acl_calls(tables.get("api"))):
@@ -53,33 +53,33 @@ class Habits(Analyst):
             for part in parts[period]:
                 self._count(part)
 
-    def late_events(self, tables: Mapping[str, Table]) -> list[Said]:
+    def late_events(self, tables: Mapping[str, Table]) -> list[AnalyzerOutput]:
         for table in (tables.get("task"), tables.get("api")):
             if table:
                 self._count(table)
         return []
 
-    def tick(self, status: Status) -> list[Said]:
+    def tick(self, status: Status) -> list[AnalyzerOutput]:
         restored, self._restored = self._restored, False
         return self._state.docket.still_open() if restored else []
 
-    def finish(self, *, clean: bool) -> Iterator[Said]:
+    def finish(self, *, clean: bool) -> Iterator[AnalyzerOutput]:
         return self._judge(self._state.last_ns, final=True)
 
     def _count(self, table: Table) -> None:
-        times, forms = _times(table), table.forms
+        times, templates = _times(table), table.templates
         if table.type == "api":
-            calls = classified(forms, "habits", rules.sort_call)
+            calls = classified(templates, "habits", rules.sort_call)
             if any(calls.values):
                 self._add(calls, times, np.maximum(times - table.numbers("time_ns"), 0))
             return
         state = self._state
         state.first_ns, state.last_ns = state.first_ns or int(times[0]), max(state.last_ns, int(times[-1]))
-        forms = forms.compact()
-        self._add(classified(forms, "habits", rules.sort_task), times)
-        has_hccl = np.array(["hccl" in form.fields for form in forms.values])
+        templates = templates.compact()
+        self._add(classified(templates, "habits", rules.sort_task), times)
+        has_hccl = np.array(["hccl" in template.fields for template in templates.values])
         if has_hccl.any():
-            rows = np.flatnonzero(has_hccl[forms.index])
+            rows = np.flatnonzero(has_hccl[templates.index])
             self._add(classified(table.pieces("hccl")[rows], "habits", rules.sort_transfer), times[rows])
 
     def _add(self, column: Choice[rules.Sorts], times: Ints, ns: Ints | None = None) -> None:
@@ -100,20 +100,20 @@ class Habits(Analyst):
                 if len(counts) > MAX_KEYS:
                     del counts[max(counts)]
 
-    def _judge(self, now_ns: int, *, final: bool) -> Iterator[Said]:
+    def _judge(self, now_ns: int, *, final: bool) -> Iterator[AnalyzerOutput]:
         state, docket = self._state, self._state.docket
-        record = rules.Record(state.counts, self.subject.cores, state.last_ns - state.first_ns, state.period)
+        record = rules.Observations(state.counts, self.subject.cores, state.last_ns - state.first_ns, state.period)
         said = Counter(entry.fields["rule"] for entry in docket.entries.values())
         upheld = set()
-        for verdict in sorted(rules.judge(record), key=lambda verdict: (-verdict.weight, verdict.about)):
-            rule = verdict.fields["rule"]
-            suffix = f"{rule}-{hashlib.blake2s(verdict.about.encode(errors='replace'), digest_size=6).hexdigest()}"
+        for violation in sorted(rules.judge(record), key=lambda violation: (-violation.weight, violation.about)):
+            rule = violation.fields["rule"]
+            suffix = f"{rule}-{hashlib.blake2s(violation.about.encode(errors='replace'), digest_size=6).hexdigest()}"
             if suffix not in docket.entries:
                 if said[rule] >= MAX_FINDINGS_OF_A_RULE:
                     continue
                 said[rule] += 1
             upheld.add(suffix)
-            yield from docket.uphold(suffix, verdict.fields, verdict.weight, final=final)
+            yield from docket.uphold(suffix, violation.fields, violation.weight, final=final)
         for suffix in sorted(docket.entries.keys() - upheld):
             yield from docket.clear(suffix, now_ns)
 
@@ -123,8 +123,8 @@ def _times(table: Table) -> Ints:
 
 
 def _acl_calls(calls: Table | None) -> Table | None:
-    """Whether other levels are there depends on `--types`, and a verdict must not."""
+    """Whether other levels are there depends on `--types`, and a violation must not."""
     if calls is None:
         return None
-    is_acl = np.array([form.fields["level"] == "acl" for form in calls.forms.values])
-    return calls if is_acl.all() else calls[is_acl[calls.forms.index]]
+    is_acl = np.array([template.fields["level"] == "acl" for template in calls.templates.values])
+    return calls if is_acl.all() else calls[is_acl[calls.templates.index]]

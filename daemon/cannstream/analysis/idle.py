@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from msgspec import Struct, field, msgpack
 
-from cannstream.analysis.analyzer import Analyst, Said, Status, Subject
+from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts, Status
 from cannstream.analysis.host_calls import HostCalls
 from cannstream.analysis.periods import PERIOD_NS, by_period
-from cannstream.analysis.tracker import Docket
+from cannstream.analysis.tracker import FindingTracker
 from cannstream.events.roles import Role, roles
 from cannstream.events.table import Fields, Ints, Table
 
@@ -54,14 +54,14 @@ class _Device(Struct):
 class _State(Struct):
     devices: dict[int, _Device] = {}
     calls: HostCalls = field(default_factory=HostCalls)
-    docket: Docket = field(default_factory=Docket)
+    docket: FindingTracker = field(default_factory=FindingTracker)
 
 
-class IdleDevices(Analyst):
+class IdleDevices(Analyzer):
     needs = ("run", "acl_calls")
     says = ("finding",)
 
-    def __init__(self, subject: Subject, saved: bytes | None) -> None:
+    def __init__(self, subject: CaptureFacts, saved: bytes | None) -> None:
         super().__init__(subject, saved)
         self._state = msgpack.decode(zlib.decompress(saved), type=_State) if saved else _State()
         self._restored = bool(saved)
@@ -69,16 +69,16 @@ class IdleDevices(Analyst):
     def state(self) -> bytes:
         return zlib.compress(msgpack.encode(self._state), 1)
 
-    def host_events(self, tables: Mapping[str, Table]) -> list[Said]:
+    def host_events(self, tables: Mapping[str, Table]) -> list[AnalyzerOutput]:
         if calls := tables.get("api"):
             self._state.calls.add(calls)
         return []
 
-    def device_runs(self, table: Table) -> Iterator[Said]:
+    def device_runs(self, table: Table) -> Iterator[AnalyzerOutput]:
         devices = self._state.devices
         if not len(table):
             return
-        number = table.forms.values[table.forms.index[0]].fields["device_id"]
+        number = table.templates.values[table.templates.index[0]].fields["device_id"]
         rows = np.flatnonzero(roles(table) != int(Role.NOTHING))
         if not len(rows) or (number not in devices and len(devices) >= MAX_DEVICES):
             return
@@ -96,11 +96,11 @@ class IdleDevices(Analyst):
             _add(device, begins[part], ends[part], submitted[part])
         self._state.calls.forget_before(min(device.period for device in devices.values()) - 1)
 
-    def tick(self, status: Status) -> list[Said]:
+    def tick(self, status: Status) -> list[AnalyzerOutput]:
         restored, self._restored = self._restored, False
         return self._state.docket.still_open() if restored else []
 
-    def finish(self, *, clean: bool) -> Iterator[Said]:
+    def finish(self, *, clean: bool) -> Iterator[AnalyzerOutput]:
         for number, device in sorted(self._state.devices.items()):
             # On a copy, since the capture may wake.
             ending = msgpack.decode(msgpack.encode(device), type=_Device)
@@ -118,7 +118,7 @@ class IdleDevices(Analyst):
         device.idle, device.runs = device.idle[8 * BINS :] + bytes(8 * BINS), (device.runs[1], 0)
         device.period += 1
 
-    def _judge(self, number: int, device: _Device, *, final: bool) -> Iterator[Said]:
+    def _judge(self, number: int, device: _Device, *, final: bool) -> Iterator[AnalyzerOutput]:
         docket, suffix, periods = self._state.docket, f"idle_device-{number}", device.judged
         observed = sum(period.end_ns - period.begin_ns for period in periods)
         if observed < MIN_OBSERVED_NS or sum(period.runs for period in periods) < MIN_RUNS:

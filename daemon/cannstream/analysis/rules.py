@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from cannstream.analysis.periods import PERIOD_NS
-from cannstream.events.table import Fields, Form, Piece, present
+from cannstream.events.table import EventTemplate, Fields, SharedValue, present
 
 ALIGNMENT = 512
 SMALL_BYTES = {"SDMA": 16_000_000, "RDMA": 1_000_000}
@@ -54,7 +54,7 @@ class Count(Struct, array_like=True):
     period: int = 0
 
 
-class Record(NamedTuple):
+class Observations(NamedTuple):
     counts: Mapping[str, Mapping[Key, Count]]
     cores: Mapping[int, tuple[int | None, int | None]]
     elapsed_ns: int
@@ -64,15 +64,15 @@ class Record(NamedTuple):
         return sorted(self.counts.get(name, {}).items(), key=lambda item: item[0])
 
 
-class Verdict(NamedTuple):
+class Violation(NamedTuple):
     # Tells apart the findings of one rule.
     about: str
     weight: int
     fields: Fields
 
 
-def sort_task(form: Form) -> Sorts:
-    task = form.fields
+def sort_task(template: EventTemplate) -> Sorts:
+    task = template.fields
     if task.get("task_type") == "MODEL_EXECUTE":
         return (("replays", ("", 0, 0, 0)),)
     if task["kind"] != "compute":
@@ -90,12 +90,12 @@ def sort_task(form: Form) -> Sorts:
     return tuple(sorts)
 
 
-def sort_call(form: Form) -> Sorts:
-    name = form.fields.get("name", "") if form.fields["level"] == "acl" else ""
+def sort_call(template: EventTemplate) -> Sorts:
+    name = template.fields.get("name", "") if template.fields["level"] == "acl" else ""
     return tuple((sort, (name[:MAX_NAME], 0, 0, 0)) for start, sort in _CALL_SORTS.items() if name.startswith(start))
 
 
-def sort_transfer(piece: Piece) -> Sorts:
+def sort_transfer(piece: SharedValue) -> Sorts:
     hccl = piece.value or {}
     size, transport = hccl.get("bytes"), hccl.get("transport")
     if not size or transport not in SMALL_BYTES:
@@ -112,7 +112,7 @@ def sort_transfer(piece: Piece) -> Sorts:
     )
 
 
-def judge(record: Record) -> Iterator[Verdict]:
+def judge(record: Observations) -> Iterator[Violation]:
     for rule in (_unaligned, _small, _block_counts, _ai_cpu, _compiles, _synchronizes, _memory):
         yield from rule(record)
 
@@ -135,25 +135,25 @@ def _commonest(cases: Cases) -> Key:
     return max(cases, key=lambda case: case[1].number)[0]
 
 
-def _is_recent(record: Record, cases: Cases) -> bool:
+def _is_recent(record: Observations, cases: Cases) -> bool:
     return any(record.period - count.period < LAPSE_PERIODS for _, count in cases)
 
 
-def _verdict(rule: str, about: str, cases: Cases, summary: str, evidence: Fields, **more: Any) -> Verdict:
+def _violation(rule: str, about: str, cases: Cases, summary: str, evidence: Fields, **more: Any) -> Violation:
     first_ns = min(count.first_ns for _, count in cases)
     fields = present(time_ns=first_ns, rule=rule, summary=summary, advice=ADVICE[rule], evidence=evidence, **more)
-    return Verdict(about, _total(cases), fields | {"basis": "host"})
+    return Violation(about, _total(cases), fields | {"basis": "host"})
 
 
-def _unaligned(record: Record) -> Iterator[Verdict]:
+def _unaligned(record: Observations) -> Iterator[Violation]:
     for group, cases in _by_name(record.of("unaligned")):
         number, size = _total(cases), _commonest(cases)[1]
         summary = f"Group {group} makes SDMA transfers of sizes such as {size:,} bytes, not a multiple of 512."
         evidence = {"transfers": number, "commonest_bytes": size}
-        yield _verdict("unaligned_transfers", group, cases, summary, evidence, group=group)
+        yield _violation("unaligned_transfers", group, cases, summary, evidence, group=group)
 
 
-def _small(record: Record) -> Iterator[Verdict]:
+def _small(record: Observations) -> Iterator[Violation]:
     for transport, limit in SMALL_BYTES.items():
         for group, cases in _by_name(record.of(transport)):
             small = [(key, count) for key, count in cases if key[1]]
@@ -163,10 +163,10 @@ def _small(record: Record) -> Iterator[Verdict]:
                     f"{number / total:.0%} of group {group}'s {transport} transfers are under {limit // 10**6} MB."
                 )
                 evidence = {"transport": transport, "small": number, "transfers": total, "limit_bytes": limit}
-                yield _verdict("small_transfers", f"{transport} {group}", small, summary, evidence, group=group)
+                yield _violation("small_transfers", f"{transport} {group}", small, summary, evidence, group=group)
 
 
-def _block_counts(record: Record) -> Iterator[Verdict]:
+def _block_counts(record: Observations) -> Iterator[Violation]:
     def cores(key: Key) -> int:
         return record.cores.get(key[1], (None, None))[key[2]] or 1
 
@@ -181,14 +181,14 @@ def _block_counts(record: Record) -> Iterator[Verdict]:
             )
             evidence = {"op_type": name, "block_num": key[3], "cores": cores(key)}
             evidence |= {"uneven_launches": number, "launches": _total(cases)}
-            yield _verdict("block_count", name, uneven, summary, evidence)
+            yield _violation("block_count", name, uneven, summary, evidence)
 
 
-def _ai_cpu(record: Record) -> Iterator[Verdict]:
+def _ai_cpu(record: Observations) -> Iterator[Violation]:
     for name, cases in _by_name(record.of("ai_cpu")):
         if (number := _total(cases)) >= OFTEN or any(key[1] for key, _ in cases):
             summary = f"{name} runs on the AI CPU, which is much slower than the AI Cores."
-            yield _verdict("ai_cpu_operator", name, cases, summary, {"op_type": name, "launches": number})
+            yield _violation("ai_cpu_operator", name, cases, summary, {"op_type": name, "launches": number})
 
 
 def _call_evidence(cases: Cases) -> Fields:
@@ -196,27 +196,27 @@ def _call_evidence(cases: Cases) -> Fields:
     return {"calls": _total(cases), "total_ns": sum(count.ns for _, count in cases), "by_call": calls}
 
 
-def _compiles(record: Record) -> Iterator[Verdict]:
+def _compiles(record: Observations) -> Iterator[Violation]:
     cases = record.of("compiles")
     if _total(cases) >= OFTEN and _is_recent(record, cases):
         summary = f"{_total(cases):,} operators were launched through aclopCompileAndExecute, which may compile them."
-        yield _verdict("online_compilation", "", cases, summary, _call_evidence(cases))
+        yield _violation("online_compilation", "", cases, summary, _call_evidence(cases))
 
 
-def _synchronizes(record: Record) -> Iterator[Verdict]:
+def _synchronizes(record: Observations) -> Iterator[Violation]:
     cases, launches = record.of("synchronizes"), _total(record.of("launches"))
     # A graph's replays launch nothing, and rightly end in a wait.
     number = _total(cases) - _total(record.of("replays"))
     if number >= OFTEN and OFTEN <= launches <= 2 * number and _is_recent(record, cases):
         summary = f"The host waited for a stream {number:,} times in {launches:,} kernel launches."
-        yield _verdict("frequent_synchronization", "", cases, summary, _call_evidence(cases) | {"launches": launches})
+        yield _violation("frequent_synchronization", "", cases, summary, _call_evidence(cases) | {"launches": launches})
 
 
-def _memory(record: Record) -> Iterator[Verdict]:
+def _memory(record: Observations) -> Iterator[Violation]:
     cases = record.of("memory")
     evidence = _call_evidence(cases)
     number, spent_ns = evidence["calls"], evidence["total_ns"]
     is_much = number >= MEMORY_CALLS and spent_ns >= max(MEMORY_NS, MEMORY_SHARE * record.elapsed_ns)
     if is_much and _is_recent(record, cases):
         summary = f"{number:,} calls that allocate or free memory took {spent_ns / 1e6:,.0f} ms."
-        yield _verdict("memory_calls", "", cases, summary, evidence)
+        yield _violation("memory_calls", "", cases, summary, evidence)

@@ -1,41 +1,41 @@
-"""Runs one capture's analysts, and sends what they say."""
+"""Runs one capture's analyzers, and sends what they say."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
 
-from cannstream.analysis.analyzer import Analyst, Said, Subject
-from cannstream.analysis.registry import ANALYSTS
-from cannstream.engine.event_writer import Outlet
+from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts
+from cannstream.analysis.registry import ANALYZERS
+from cannstream.engine.event_writer import EventWriter
 
 log = logging.getLogger(__name__)
 
 
-class Panel:
-    def __init__(self, outlet: Outlet, subject: Subject, saved: Mapping[str, bytes]) -> None:
+class AnalyzerRunner:
+    def __init__(self, writer: EventWriter, subject: CaptureFacts, saved: Mapping[str, bytes]) -> None:
         self.subject = subject
-        self._outlet = outlet
-        outlet.select(subject, saved)
-        self._analysts: dict[str, Analyst] = {}
-        for name, kind in ANALYSTS.items():
-            if outlet.wants_any(kind.says):
+        self._writer = writer
+        writer.select(subject, saved)
+        self._analyzers: dict[str, Analyzer] = {}
+        for name, kind in ANALYZERS.items():
+            if writer.wants_any(kind.says):
                 try:
-                    self._analysts[name] = kind(subject, saved.get(name) or None)
+                    self._analyzers[name] = kind(subject, saved.get(name) or None)
                 except Exception:
                     log.warning("the saved state of the %s analysis cannot be used, so it starts afresh", name)
-                    self._analysts[name] = kind(subject, None)
-                outlet.types |= frozenset(kind.needs)
+                    self._analyzers[name] = kind(subject, None)
+                writer.types |= frozenset(kind.needs)
 
-    def ask(self, question: Callable[[Analyst], Iterable[Said]]) -> None:
+    def ask(self, question: Callable[[Analyzer], Iterable[AnalyzerOutput]]) -> None:
         """A fault in one analysis must not cost the capture its events."""
-        for name, analyst in list(self._analysts.items()):
+        for name, analyzer in list(self._analyzers.items()):
             try:
-                said = list(question(analyst))
+                said = list(question(analyzer))
             except Exception:
                 log.exception("the %s analysis has failed, and is off for capture %s", name, self.subject.capture_id)
-                self._outlet.totals.capture_errors += 1
-                del self._analysts[name]
+                self._writer.totals.capture_errors += 1
+                del self._analyzers[name]
             else:
-                self._outlet.say(said)
+                self._writer.say(said)
 
     def state(self) -> dict[str, bytes]:
-        return {name: analyst.state() for name, analyst in self._analysts.items()} | self._outlet.state()
+        return {name: analyzer.state() for name, analyzer in self._analyzers.items()} | self._writer.state()

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 from msgspec import Struct, field, msgpack
 
-from cannstream.analysis.analyzer import Analyst, Said, Subject
+from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts
 from cannstream.analysis.pattern import NoPattern, Pattern, Step
-from cannstream.events.table import Fields, Form, Ints, Table, present
+from cannstream.events.table import EventTemplate, Fields, Ints, Table, present
 
 MAX_MODELS = 256
 NO_MODEL = -1
@@ -32,10 +32,10 @@ class _State(Struct):
     requests: dict[int, int] = {}
 
 
-def _traits(form: Form) -> tuple[int, int, int]:
+def _traits(template: EventTemplate) -> tuple[int, int, int]:
     """A task's flags, the hash of its operator, and its model."""
-    if "steps" not in form.derived:
-        task = form.fields
+    if "steps" not in template.derived:
+        task = template.fields
         compute, model = task.get("compute", {}), task.get("model_id", NO_MODEL)
         name = compute.get("op_type") or compute.get("op_name") or task.get("kernel_name") or task.get("task_type", "")
         # The kernels of a static graph are reported as it is built, which is no step.
@@ -46,40 +46,40 @@ def _traits(form: Form) -> tuple[int, int, int]:
             + _EXECUTE * (task.get("task_type") == "MODEL_EXECUTE")
             + _NUMBERED * (model != NO_MODEL and "request_id" in task)
         )
-        form.derived["steps"] = (flags, zlib.crc32(name.encode(errors="replace")) & 0xFF, model)
-    traits: tuple[int, int, int] = form.derived["steps"]
+        template.derived["steps"] = (flags, zlib.crc32(name.encode(errors="replace")) & 0xFF, model)
+    traits: tuple[int, int, int] = template.derived["steps"]
     return traits
 
 
-class Steps(Analyst):
+class Steps(Analyzer):
     needs = ("task",)
     says = ("step",)
 
-    def __init__(self, subject: Subject, saved: bytes | None) -> None:
+    def __init__(self, subject: CaptureFacts, saved: bytes | None) -> None:
         super().__init__(subject, saved)
         self._state = msgpack.decode(zlib.decompress(saved), type=_State) if saved else _State()
 
     def state(self) -> bytes:
         return zlib.compress(msgpack.encode(self._state), 1)
 
-    def host_events(self, tables: Mapping[str, Table]) -> Iterator[Said]:
+    def host_events(self, tables: Mapping[str, Table]) -> Iterator[AnalyzerOutput]:
         if not (tasks := tables.get("task")):
             return
-        forms, times = tasks.forms.compact(), tasks.numbers("time_ns")
-        form_flags, hashes, models = np.array([_traits(form) for form in forms.values], np.int64).T
-        flags = form_flags[forms.index]
+        templates, times = tasks.templates.compact(), tasks.numbers("time_ns")
+        template_flags, hashes, models = np.array([_traits(template) for template in templates.values], np.int64).T
+        flags = template_flags[templates.index]
         launches = np.flatnonzero(flags & _LAUNCH)
-        operators, launch_times = hashes.astype(np.uint8)[forms.index[launches]].tobytes(), times[launches]
+        operators, launch_times = hashes.astype(np.uint8)[templates.index[launches]].tobytes(), times[launches]
         done = 0
-        if form_flags.max() > _LAUNCH:
-            for row, model, request in _signals(tasks, flags, models[forms.index]):
+        if template_flags.max() > _LAUNCH:
+            for row, model, request in _signals(tasks, flags, models[templates.index]):
                 before = int(launches.searchsorted(row))
                 yield from self._launched(operators[done:before], launch_times[done:before])
                 done, now = before, int(times[row])
                 yield from self._marked(now) if flags[row] & _MARK else self._executed(now, model, request)
         yield from self._launched(operators[done:], launch_times[done:])
 
-    def finish(self, *, clean: bool) -> Iterator[Said]:
+    def finish(self, *, clean: bool) -> Iterator[AnalyzerOutput]:
         state = self._state
         if not state.declared:
             yield from self._report(state.pattern.finish())
@@ -91,13 +91,13 @@ class Steps(Analyst):
         begin_ns = self._state.pattern.possible_begin_ns()
         return None if begin_ns is None else (self._state.steps + 1, begin_ns)
 
-    def _launched(self, operators: bytes, times: Ints) -> Iterator[Said]:
+    def _launched(self, operators: bytes, times: Ints) -> Iterator[AnalyzerOutput]:
         if operators:
             self._state.worked_since_mark = True
             if not self._state.declared:
                 yield from self._report(self._state.pattern.add(operators, times))
 
-    def _marked(self, now: int) -> Iterator[Said]:
+    def _marked(self, now: int) -> Iterator[AnalyzerOutput]:
         """A mark does not say whether it begins a step or ends one. Of two with no work between, the first counts."""
         state = self._state
         if not state.marked:
@@ -106,7 +106,7 @@ class Steps(Analyst):
             yield from self._boundary("marks", now)
         state.worked_since_mark = False
 
-    def _executed(self, now: int, model: int, request: int) -> Iterator[Said]:
+    def _executed(self, now: int, model: int, request: int) -> Iterator[AnalyzerOutput]:
         state = self._state
         if request and state.requests.get(model) == request:
             return
@@ -124,7 +124,7 @@ class Steps(Analyst):
         else:
             _put(state.others, model, now)
 
-    def _boundary(self, source: str, now: int) -> Iterator[Said]:
+    def _boundary(self, source: str, now: int) -> Iterator[AnalyzerOutput]:
         state = self._state
         assert state.begin_ns is not None
         if not state.declared:
@@ -132,24 +132,28 @@ class Steps(Analyst):
         yield from self._step(source, state.begin_ns, now, None)
         state.begin_ns = now
 
-    def _report(self, outcomes: Iterable[Step | NoPattern]) -> Iterator[Said]:
+    def _report(self, outcomes: Iterable[Step | NoPattern]) -> Iterator[AnalyzerOutput]:
         state = self._state
         for outcome in outcomes:
             if isinstance(outcome, Step):
                 yield from self._step("pattern", *outcome)
             elif state.unknown_ns is None:
                 state.unknown_ns = outcome.since_ns
-                yield Said("step", f"step-unknown-{state.steps}", {"time_ns": outcome.since_ns, "source": "unknown"})
+                yield AnalyzerOutput(
+                    "step", f"step-unknown-{state.steps}", {"time_ns": outcome.since_ns, "source": "unknown"}
+                )
 
-    def _step(self, source: str, begin_ns: int, end_ns: int, launches: int | None) -> Iterator[Said]:
+    def _step(self, source: str, begin_ns: int, end_ns: int, launches: int | None) -> Iterator[AnalyzerOutput]:
         state = self._state
         if state.unknown_ns is not None and begin_ns - state.unknown_ns < end_ns - begin_ns:
             # Steps have been dated back over the time that was called unknown.
             retraction: Fields = {"time_ns": state.unknown_ns, "retracted": True}
-            yield Said("step", f"step-unknown-{state.steps}", retraction, is_revision=True)
+            yield AnalyzerOutput("step", f"step-unknown-{state.steps}", retraction, is_revision=True)
         state.unknown_ns = None
         times = {"time_ns": begin_ns, "end_ns": end_ns, "duration_ns": max(end_ns - begin_ns, 0)}
-        yield Said("step", f"step-{state.steps}", present(**times, source=source, index=state.steps, launches=launches))
+        yield AnalyzerOutput(
+            "step", f"step-{state.steps}", present(**times, source=source, index=state.steps, launches=launches)
+        )
         state.steps += 1
 
 

@@ -6,14 +6,14 @@ import numpy as np
 
 from cannstream.associate import digest
 from cannstream.associate.naming import Namer, enum_name, known
-from cannstream.associate.operator_cache import Meanings
+from cannstream.associate.operator_cache import OperatorLookup
 from cannstream.associate.paths import NONE, padded
-from cannstream.associate.placement import Scene
+from cannstream.associate.placement import Placement
 from cannstream.associate.tasks import model_columns, operator_at, operator_digests, span_at, span_digests
 from cannstream.associate.view import View, event_keys
 from cannstream.capture.enums import HCCL_DATA_TYPE
 from cannstream.capture.records import HCCL, NO_ID, Ints
-from cannstream.events.table import Column, Fields, Form, Slot, Table, present
+from cannstream.events.table import Column, EventTemplate, Fields, Slot, Table, present
 
 _ELEMENT_BYTES = {
     **dict.fromkeys(("INT8", "UINT8", "HIF8", "FP8E4M3", "FP8E5M2", "FP8E8M0"), 1),
@@ -27,63 +27,63 @@ _ELEMENT_BYTES = {
 class Collectives:
     """In order of begin. Which they are, and their groups, depend on no name."""
 
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
-        spans = scene.window.own_spans
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        spans = placement.window.own_spans
         self.nodes = self._first_tasks = self.begins = np.zeros(0, np.int64)
         self.groups: list[int] = []
-        may_reach_hccl = (spans["level"] == HCCL) | (spans.last > scene.window.until)
+        may_reach_hccl = (spans["level"] == HCCL) | (spans.last > placement.window.until)
         if not may_reach_hccl.any():
             return
-        tasks, begins = scene.all_tasks, scene.paths.column("begin")
-        rows = np.flatnonzero((tasks.hccl != NONE) & (tasks.node != NONE) & scene.window.owns(begins[tasks.node]))
+        tasks, begins = placement.all_tasks, placement.paths.column("begin")
+        rows = np.flatnonzero((tasks.hccl != NONE) & (tasks.node != NONE) & placement.window.owns(begins[tasks.node]))
         nodes, firsts = np.unique(tasks.node[rows], return_index=True)
         order = np.argsort(begins[nodes], kind="stable")
         self.nodes, self._first_tasks, self.begins = nodes[order], rows[firsts][order], begins[nodes][order]
         if len(nodes):
-            infos = scene.collectives
+            infos = placement.collectives
             self.groups = padded(infos.records["group"])[infos.earliest[self.nodes]].tolist()
 
     def __len__(self) -> int:
         return len(self.nodes)
 
-    def table(self, view: View, meanings: Meanings, seqs: Ints) -> Table:
-        scene, nodes, paths = self._scene, self.nodes, self._scene.paths
-        firsts = scene.all_tasks.take(self._first_tasks)
-        models, requests = model_columns(scene, firsts, view.batches.ids(firsts.records, view.traits)[0], view)
+    def table(self, view: View, operators: OperatorLookup, seqs: Ints) -> Table:
+        placement, nodes, paths = self._placement, self.nodes, self._placement.paths
+        firsts = placement.all_tasks.take(self._first_tasks)
+        models, requests = model_columns(placement, firsts, view.batches.ids(firsts.records, view.traits)[0], view)
         inner = paths.last_node_directly_in()[nodes]
-        basics, infos = scene.basics.earliest[nodes], scene.collectives.earliest[nodes]
-        transfers = scene.transfers_by_node
+        basics, infos = placement.basics.earliest[nodes], placement.collectives.earliest[nodes]
+        transfers = placement.transfers_by_node
         ranks, rank_sizes = (
             padded(transfers.records[field], NO_ID)[transfers.earliest[nodes]] for field in ("local_rank", "rank_size")
         )
 
-        def make(row: int, namer: Namer) -> Form:
-            operator = operator_at(scene.basics, basics[row])
+        def make(row: int, namer: Namer) -> EventTemplate:
+            operator = operator_at(placement.basics, basics[row])
             fields = present(
                 time_ns=Slot("time_ns"),
                 end_ns=Slot("end_ns"),
-                name=namer.text(span_at(scene, nodes[row]).item),
+                name=namer.text(span_at(placement, nodes[row]).item),
                 op_type=operator and namer.text(operator.op_type),
                 thread_id=Slot("thread_id"),
                 device_id=int(firsts.records["device"][row]),
                 model_id=known(int(models[row])),
                 request_id=None if requests[row] == NO_ID else Slot("request_id"),
                 dynamic=operator and operator.dynamic,
-                **({} if infos[row] == NONE else _described(scene.collectives.records.rows[infos[row]], namer)),
+                **({} if infos[row] == NONE else _described(placement.collectives.records.rows[infos[row]], namer)),
                 rank=known(int(ranks[row])),
                 rank_size=known(int(rank_sizes[row])),
                 seq=Slot("seq"),
-                kfc=None if inner[row] == NONE else namer.span(span_at(scene, inner[row]), "kfc_"),
+                kfc=None if inner[row] == NONE else namer.span(span_at(placement, inner[row]), "kfc_"),
             )
-            return Form(fields)
+            return EventTemplate(fields)
 
-        spans, described = span_digests(scene), scene.collectives.records
+        spans, described = span_digests(placement), placement.collectives.records
         contents = digest.combine(
             *(described[field] for field in ("flags", "data_type", "algorithm", "count", "group"))
         )
         digests = digest.combine(
-            *(spans[nodes], spans[inner], padded(operator_digests(scene.basics))[basics], padded(contents)[infos]),
+            *(spans[nodes], spans[inner], padded(operator_digests(placement.basics))[basics], padded(contents)[infos]),
             *(firsts.records["device"], models, requests == NO_ID, ranks, rank_sizes),
         )
         begins, ends = view.clock.wall_ns(paths.column("begin")), view.clock.wall_ns(paths.column("end"))
@@ -97,7 +97,7 @@ class Collectives:
             "kfc_end_ns": ends[inner],
         }
         keys = event_keys(paths.spans.places[nodes], self.begins)
-        return Table("hccl_op", keys, meanings.choose(meanings.forms, digests, make), columns)
+        return Table("hccl_op", keys, operators.choose(operators.templates, digests, make), columns)
 
 
 def _described(record: Any, namer: Namer) -> Fields:

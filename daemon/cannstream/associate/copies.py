@@ -5,12 +5,12 @@ import numpy as np
 from cannstream.associate import digest
 from cannstream.capture.enums import MEMCPY_DIRECTION
 from cannstream.capture.records import Flags, Ints, Records
-from cannstream.events.table import Choice, Piece
+from cannstream.events.table import Choice, SharedValue
 
-NOTHING = Piece(None)
+NOTHING = SharedValue(None)
 
 
-def copy_column(tracks: Records, is_copy: Flags, task_order: Ints, infos: Records) -> Choice[Piece]:
+def copy_column(tracks: Records, is_copy: Flags, task_order: Ints, infos: Records) -> Choice[SharedValue]:
     """For each track record, what it copies. Index 0 is `NOTHING`."""
     index = np.zeros(len(tracks), np.int64)
     copies = np.flatnonzero(is_copy)
@@ -39,7 +39,9 @@ def copy_column(tracks: Records, is_copy: Flags, task_order: Ints, infos: Record
         # As msprof has it, a task with nothing left to copy, or no known direction, is not a copy.
         is_real = 0 < remaining < 2**63 and direction in MEMCPY_DIRECTION
         pieces.append(
-            Piece({"bytes": min(remaining, most), "direction": MEMCPY_DIRECTION[direction]}) if is_real else NOTHING
+            SharedValue({"bytes": min(remaining, most), "direction": MEMCPY_DIRECTION[direction]})
+            if is_real
+            else NOTHING
         )
     index[copies] = np.where(np.array([piece is not NOTHING for piece in pieces])[which + 1], which + 1, 0)
     return Choice(pieces, index)

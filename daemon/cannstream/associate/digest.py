@@ -64,7 +64,7 @@ class Cache(Generic[T]):
         self._weight = 0
 
     def lookup(self, digests: Digests, make: Callable[[Ints], list[T]]) -> tuple[list[T], Ints]:
-        """The distinct meanings, and each row's position among them. `make` is given a row for each new digest."""
+        """The distinct operators, and each row's position among them. `make` is given a row for each new digest."""
         keys, rows, positions = distinct(digests)
         values: list[Any] = list(map(self._recent.get, keys))
         absent = [at for at, value in enumerate(values) if value is None]

@@ -6,8 +6,8 @@ from functools import cached_property
 
 from cannstream.associate import plain_events, sequence
 from cannstream.associate.collectives import Collectives
-from cannstream.associate.operator_cache import Meanings
-from cannstream.associate.placement import Scene
+from cannstream.associate.operator_cache import OperatorLookup
+from cannstream.associate.placement import Placement
 from cannstream.associate.surplus import Surplus, of_collectives, of_fusions
 from cannstream.associate.tasks import TaskBuilder
 from cannstream.associate.view import View
@@ -37,19 +37,19 @@ class Evaluation:
     def __init__(self, view: View, after: int, until: int) -> None:
         self.view = view
         self.window = Window(view.source, after, until)
-        self.scene = Scene(self.window, view.traits)
+        self.placement = Placement(self.window, view.traits)
 
     @cached_property
     def collectives(self) -> Collectives:
-        return Collectives(self.scene)
+        return Collectives(self.placement)
 
     def outcome(self, types: Collection[str], counts: sequence.Counts, *, surplus: bool = False) -> Outcome:
         """`counts` are each group's collectives before the window."""
-        view, scene = self.view, self.scene
-        meanings = Meanings(view.memory, view.names, self.window.shorten)
-        outcome, tables = Outcome(missing=meanings.missing), []
-        if "task" in types and len(scene.tasks):
-            builder = TaskBuilder(scene, view, meanings)
+        view, placement = self.view, self.placement
+        operators = OperatorLookup(view.memory, view.names, self.window.shorten)
+        outcome, tables = Outcome(missing=operators.missing), []
+        if "task" in types and len(placement.tasks):
+            builder = TaskBuilder(placement, view, operators)
             tables.append(builder.table())
             outcome.outside_nodes = builder.outside_nodes()
             if surplus:
@@ -57,15 +57,15 @@ class Evaluation:
         if "hccl_op" in types:
             if len(self.collectives):
                 tables.append(
-                    self.collectives.table(view, meanings, sequence.number(self.collectives.groups, counts)[0])
+                    self.collectives.table(view, operators, sequence.number(self.collectives.groups, counts)[0])
                 )
             if surplus:
-                outcome.surplus["hccl_op"] = of_collectives(scene, self.collectives.nodes)
-        if "fusion_op" in types and len(scene.fusions.records):
-            tables.append(plain_events.fusion_table(scene, view, meanings))
+                outcome.surplus["hccl_op"] = of_collectives(placement, self.collectives.nodes)
+        if "fusion_op" in types and len(placement.fusions.records):
+            tables.append(plain_events.fusion_table(placement, view, operators))
             if surplus:
-                outcome.surplus["fusion_op"] = of_fusions(scene)
+                outcome.surplus["fusion_op"] = of_fusions(placement)
         if "api" in types or ACL_CALLS in types:
-            tables.append(plain_events.api_table(self.window, view, meanings, acl_only="api" not in types))
+            tables.append(plain_events.api_table(self.window, view, operators, acl_only="api" not in types))
         outcome.tables = {table.type: table for table in tables if len(table)}
         return outcome

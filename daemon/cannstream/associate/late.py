@@ -43,7 +43,7 @@ def _hull(one: Range | None, other: Range) -> Range:
 
 
 @dataclass(slots=True)
-class Wants:
+class Unresolved:
     """What published events lacked, and where they lie."""
 
     names: dict[NameKey, Range] = field(default_factory=dict)
@@ -88,7 +88,7 @@ class Wants:
                 else:
                     self.any_kernel = _hull(self.any_kernel, times)
 
-    def described(self, before: AclGraphs, now: AclGraphs, published: int) -> list[Range]:
+    def described(self, before: AclGraphs, now: AclGraphs, watermark: int) -> list[Range]:
         """The ranges that new ACL graph records affect."""
         entries = now.catalog.entries[before.count : now.count]
         ranges = {self.any_kernel} if entries and self.any_kernel else set()
@@ -100,23 +100,23 @@ class Wants:
                 continue
             ranges.add((entry.stamp, LAST_STAMP))
             # It may move descriptions that came before it, or tasks, to another era.
-            if entry.stamp <= max(published, before.newest_description):
+            if entry.stamp <= max(watermark, before.newest_description):
                 ranges.update(times for (stream, _), (times, _) in self.kernels.items() if stream == entry.stream)
         return list(ranges)
 
 
-def horizon(source: Source, published: int) -> int:
+def horizon(source: Source, watermark: int) -> int:
     """No record after this stamp can change a published event: it is where the last span with such details ends."""
-    ends = (spans.last[_has_details(spans)].max(initial=0) for spans in source.fetch("api_event", published, published))
-    return max(published, int(max(ends, default=0)))
+    ends = (spans.last[_has_details(spans)].max(initial=0) for spans in source.fetch("api_event", watermark, watermark))
+    return max(watermark, int(max(ends, default=0)))
 
 
 class Lateness:
     """Takes the records that have arrived up to the horizon, and gives the ranges to look at again."""
 
-    def __init__(self, source: Source, published: int, api_levels: tuple[int, ...] | None) -> None:
+    def __init__(self, source: Source, watermark: int, api_levels: tuple[int, ...] | None) -> None:
         """`api_levels` are the levels whose spans are events themselves; None stands for all."""
-        self._source, self._published, self._api_levels = source, published, api_levels
+        self._source, self._watermark, self._api_levels = source, watermark, api_levels
         self._certain: list[Range] = []
         self._by_thread: dict[int, list[Range]] = defaultdict(list)
         self._any_thread: Range | None = None
@@ -132,7 +132,7 @@ class Lateness:
             ends = (
                 records.last if self._api_levels is None else records.last[np.isin(records["level"], self._api_levels)]
             )
-            if len(ends := ends[ends <= self._published]):
+            if len(ends := ends[ends <= self._watermark]):
                 self._certain.append((int(ends.min()), int(ends.max())))
             records = records.where(on_path(records))
         self.earliest = int(records.first[records["level"] != ACL].min(initial=self.earliest))

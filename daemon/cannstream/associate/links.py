@@ -1,4 +1,4 @@
-"""Finds the task that a device run belongs to, among tasks that are kept in a compact form."""
+"""Finds the task that a device run belongs to, among tasks that are kept in a compact template."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,10 +7,10 @@ import numpy as np
 
 from cannstream.associate.paths import NONE
 from cannstream.capture.records import Flags, Ints, Rows
-from cannstream.events.table import KEY, Choice, Fields, Form, Slot, Table, present
+from cannstream.events.table import KEY, Choice, EventTemplate, Fields, Slot, Table, present
 
 NO_CONTEXT = 0xFFFF
-# The name under which a form keeps whether its task is a graph's.
+# The name under which a template keeps whether its task is a graph's.
 OF_GRAPH = "of graph"
 
 
@@ -31,32 +31,32 @@ class Tasks:
     threads: Ints
     covers_contexts: Ints
     keys: Rows
-    forms: Choice[Form]
+    templates: Choice[EventTemplate]
 
     @staticmethod
     def of(table: Table, *, with_batches: bool) -> "Tasks":
         measures, batches = table.measures, table.numbers("batch_id") * with_batches
         own = slots(table.numbers("stream_id"), batches, table.numbers("task_id"), measures["context"])
         facts = (measures["device"], measures["stamp"], table.numbers("thread_id"), measures["covers_contexts"])
-        return Tasks(own, *facts, table.keys, table.forms)
+        return Tasks(own, *facts, table.keys, table.templates)
 
     @staticmethod
     def join(parts: list["Tasks"]) -> "Tasks":
         none = np.zeros(0, np.int64)
         columns = (np.concatenate([none, *(part._numbers[at] for part in parts)]) for at in range(5))
         keys = np.concatenate([np.zeros(0, np.uint8), *(part.keys.view(np.uint8) for part in parts)]).view(KEY)
-        offsets = np.cumsum([0, *(len(part.forms.values) for part in parts)]).tolist()
-        index = np.concatenate([none, *(part.forms.index + at for part, at in zip(parts, offsets, strict=False))])
+        offsets = np.cumsum([0, *(len(part.templates.values) for part in parts)]).tolist()
+        index = np.concatenate([none, *(part.templates.index + at for part, at in zip(parts, offsets, strict=False))])
         own, devices, stamps, threads, covers = columns
-        forms = Choice([form for part in parts for form in part.forms.values], index)
-        return Tasks(own, devices, stamps, threads, covers, keys, forms)
+        templates = Choice([template for part in parts for template in part.templates.values], index)
+        return Tasks(own, devices, stamps, threads, covers, keys, templates)
 
     def __len__(self) -> int:
         return len(self.slots)
 
     def take(self, rows: Ints) -> "Tasks":
         own, devices, stamps, threads, covers = (column[rows] for column in self._numbers)
-        return Tasks(own, devices, stamps, threads, covers, self.keys.take(rows), self.forms[rows])
+        return Tasks(own, devices, stamps, threads, covers, self.keys.take(rows), self.templates[rows])
 
     def find(self, wanted: Ints, started: Ints) -> tuple[Ints, Flags]:
         """The row of each run's task or NONE, and whether its track record is here. The tasks are of one device.
@@ -101,14 +101,14 @@ def is_graph_task(task: Fields) -> bool:
     )
 
 
-def run_form(device: int, task: Form | None, *, has_context: bool) -> Form:
+def run_template(device: int, task: EventTemplate | None, *, has_context: bool) -> EventTemplate:
     name = "context run" if has_context else "run"
     if task and name in task.derived:
-        known: Form = task.derived[name]
+        known: EventTemplate = task.derived[name]
         return known
     fields = task.fields if task else {}
     op_name, op_type = operator_names(fields)
-    form = Form(
+    template = EventTemplate(
         present(
             time_ns=Slot("time_ns"),
             duration_ns=Slot("duration_ns"),
@@ -125,5 +125,5 @@ def run_form(device: int, task: Form | None, *, has_context: bool) -> Form:
         {OF_GRAPH: is_graph_task(fields)},
     )
     if task:
-        task.derived[name] = form
-    return form
+        task.derived[name] = template
+    return template

@@ -26,25 +26,25 @@ class Named(NamedTuple, Generic[T]):
     weight: int
 
 
-class Memory:
+class OperatorCache:
     """The caches. They keep nothing that lacked a name, so they hold until a name is given a new text."""
 
     def __init__(self) -> None:
         self.clear()
 
     def clear(self) -> None:
-        self.plans, self.transfers, self.forms = (Cache[Named[Any]](_CAPACITY, _weight) for _ in range(3))
+        self.plans, self.transfers, self.templates = (Cache[Named[Any]](_CAPACITY, _weight) for _ in range(3))
         self.tensors = Cache(_MAX_TENSORS, tensors.weigh)
 
 
-class Meanings:
+class OperatorLookup:
     """Looks things up for one window, and gathers the names that it lacked."""
 
-    def __init__(self, memory: Memory, names: Names, shorten: Callable[[float], None]) -> None:
-        self.plans, self.transfers, self.forms, self.tensors = (
+    def __init__(self, memory: OperatorCache, names: Names, shorten: Callable[[float], None]) -> None:
+        self.plans, self.transfers, self.templates, self.tensors = (
             memory.plans,
             memory.transfers,
-            memory.forms,
+            memory.templates,
             memory.tensors,
         )
         self.names, self._shorten = names, shorten

@@ -81,7 +81,7 @@ class Placed:
         return Placed(self.records.take(rows), *(column[rows] for column in paths))
 
 
-class Scene:
+class Placement:
     """Everything is worked out when it is first asked for, so that a question about collectives reads no tensors."""
 
     def __init__(self, window: Window, traits: Traits) -> None:

@@ -11,7 +11,7 @@ from cannstream.associate.naming import Namer, Span, enum_name, known
 from cannstream.associate.source import Traits
 from cannstream.capture.enums import CORE_TYPE
 from cannstream.capture.records import NO_ID, RUNTIME
-from cannstream.events.table import Fields, Form, Slot, present
+from cannstream.events.table import EventTemplate, Fields, Slot, present
 
 NO_CONTEXT = NO_ID
 
@@ -83,7 +83,7 @@ class Track:
 
 class Task(NamedTuple):
     context: int
-    form: Form
+    template: EventTemplate
 
 
 def is_bare_kernel_type(task_type: str) -> bool:
@@ -108,27 +108,27 @@ def tasks_of(track: Track, traits: Traits, namer: Namer, graph_tensors: Fields) 
     communication = track.communication if node else None
     is_kernel = node is not None and _is_kernel(task_type, node, communication, namer)
     in_node = api_is_node(track, namer)
-    forms = _Forms(track, task_type, namer, node.span if node and in_node else track.parent)
+    templates = _Forms(track, task_type, namer, node.span if node and in_node else track.parent)
     if node is None or not in_node:
         context = 0 if task_type in _MIXED and not traits.v6 else NO_CONTEXT
         if track.communication or not is_bare_kernel_type(task_type):
-            return [forms.task(context)]
-        return [forms.task(context, _bare_kernel(track, task_type, traits, namer, graph_tensors))]
+            return [templates.task(context)]
+        return [templates.task(context, _bare_kernel(track, task_type, traits, namer, graph_tensors))]
 
     compute, compute_contexts = _kernel(track, node, task_type, traits, namer) if is_kernel else (None, [])
     if communication and communication.contexts:
         computing, transferring = set(compute_contexts), set(communication.contexts)
         contexts = compute_contexts + [context for context in communication.contexts if context not in computing]
-        tasks = [forms.task(c, compute if c in computing else None, hccl=c in transferring) for c in contexts]
-        return [*tasks, forms.task(NO_CONTEXT)]
+        tasks = [templates.task(c, compute if c in computing else None, hccl=c in transferring) for c in contexts]
+        return [*tasks, templates.task(NO_CONTEXT)]
     if communication:
         # With no context record, contexts only tell the transfers apart. The first stands for the whole record.
         first, *others = communication.described or [NO_CONTEXT]
-        tasks = [forms.task(context, compute) for context in compute_contexts if context != NO_CONTEXT]
-        tasks.append(forms.transfer(first, compute if NO_CONTEXT in compute_contexts else None))
-        return [*tasks, *map(forms.transfer, others)]
-    placeholder = [] if node.contexts is None else [forms.task(NO_CONTEXT)]
-    return [forms.task(context, compute) for context in compute_contexts] + placeholder
+        tasks = [templates.task(context, compute) for context in compute_contexts if context != NO_CONTEXT]
+        tasks.append(templates.transfer(first, compute if NO_CONTEXT in compute_contexts else None))
+        return [*tasks, *map(templates.transfer, others)]
+    placeholder = [] if node.contexts is None else [templates.task(NO_CONTEXT)]
+    return [templates.task(context, compute) for context in compute_contexts] + placeholder
 
 
 def _is_kernel(task_type: str, node: Node, communication: Communication | None, namer: Namer) -> bool:
@@ -201,23 +201,23 @@ def _launch_shape(track: Track, task_type: str) -> Fields:
 
 
 class _Forms:
-    """Makes the forms of one record's tasks. Tasks that differ only in their context share one."""
+    """Makes the templates of one record's tasks. Tasks that differ only in their context share one."""
 
     def __init__(self, track: Track, task_type: str, namer: Namer, api: Span | None) -> None:
         self._track, self._task_type = track, task_type
         self._kernel_name = namer.text(track.kernel) if track.kernel else None
         self._api = namer.span(api) if api else None
-        self._made: dict[tuple[bool, bool, bool], Form] = {}
+        self._made: dict[tuple[bool, bool, bool], EventTemplate] = {}
 
     def task(self, context: int, compute: Fields | None = None, *, hccl: bool = False) -> Task:
         variety = (context == NO_CONTEXT, compute is None, hccl)
         if variety not in self._made:
-            self._made[variety] = Form(self._fields(context, compute, hccl))
+            self._made[variety] = EventTemplate(self._fields(context, compute, hccl))
         return Task(context, self._made[variety])
 
     def transfer(self, context: int, compute: Fields | None = None) -> Task:
         """An hccl task that this context's record describes, and that has no context of its own."""
-        return Task(context, self.task(NO_CONTEXT, compute, hccl=True).form)
+        return Task(context, self.task(NO_CONTEXT, compute, hccl=True).template)
 
     def _fields(self, context: int, compute: Fields | None, hccl: bool) -> Fields:
         track = self._track

@@ -19,13 +19,13 @@ Counts = Counter[int]
 
 
 @dataclass(slots=True)
-class Ledger:
+class CollectiveCounts:
     stamps: list[int] = field(default_factory=lambda: [0])
     # Of the collectives that began up to each stamp. A counter is never changed once it is here.
     counts: list[Counts] = field(default_factory=lambda: [Counter()])
 
-    def copy(self) -> "Ledger":
-        return Ledger(self.stamps.copy(), self.counts.copy())
+    def copy(self) -> "CollectiveCounts":
+        return CollectiveCounts(self.stamps.copy(), self.counts.copy())
 
     def at(self, stamp: int) -> Counts | None:
         """The counts at a stamp, if they are known without reading."""

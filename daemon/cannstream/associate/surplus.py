@@ -7,7 +7,7 @@ taken from every span, redundant or not, since each may have been on a path once
 import numpy as np
 
 from cannstream.associate.paths import NONE, Level
-from cannstream.associate.placement import Scene
+from cannstream.associate.placement import Placement
 from cannstream.associate.ranges import spread_ranges
 from cannstream.associate.transfers import MAX_CONTEXTS
 from cannstream.associate.view import event_keys
@@ -19,43 +19,47 @@ _MAX_IDS = 1 << 18
 Surplus = tuple[Rows, Ints]
 
 
-def of_tasks(scene: Scene, counts: Ints, may_be_kernel: Flags, is_ffts: Flags) -> Surplus:
+def of_tasks(placement: Placement, counts: Ints, may_be_kernel: Flags, is_ffts: Flags) -> Surplus:
     """`counts` is how many tasks each of the window's track records gives now."""
-    nodes, hccls = scene.paths.node, scene.paths.with_redundant(HCCL)
-    contexts, ranges, transfers = scene.node_contexts.records, scene.hccl_contexts.records, scene.transfers.records
-    as_kernel = _within(scene, nodes, contexts, np.maximum(contexts["count"], 1).astype(np.int64)) * may_be_kernel
-    in_ranges = _within(scene, hccls, ranges, ranges["ids"][:, 1].astype(np.int64) - ranges["ids"][:, 0] + 1)
-    described = _within(scene, hccls, transfers, np.ones(len(transfers), np.int64))
+    nodes, hccls = placement.paths.node, placement.paths.with_redundant(HCCL)
+    contexts, ranges, transfers = (
+        placement.node_contexts.records,
+        placement.hccl_contexts.records,
+        placement.transfers.records,
+    )
+    as_kernel = _within(placement, nodes, contexts, np.maximum(contexts["count"], 1).astype(np.int64)) * may_be_kernel
+    in_ranges = _within(placement, hccls, ranges, ranges["ids"][:, 1].astype(np.int64) - ranges["ids"][:, 0] + 1)
+    described = _within(placement, hccls, transfers, np.ones(len(transfers), np.int64))
     is_both = may_be_kernel & ~is_ffts & (in_ranges > 0)
     most = 1 + np.minimum(as_kernel, 55) + is_both + np.minimum(np.maximum(in_ranges, described - 1), MAX_CONTEXTS)
     extra = np.maximum(most - counts, 0)
     extra[np.cumsum(extra) > _MAX_IDS] = 0
     record, numbers = spread_ranges(counts, extra)
-    tracks = scene.tasks.records
+    tracks = placement.tasks.records
     return event_keys(tracks.places[record], tracks["stamp"][record], numbers), tracks["stamp"][record]
 
 
-def of_collectives(scene: Scene, collectives: Ints) -> Surplus:
+def of_collectives(placement: Placement, collectives: Ints) -> Surplus:
     """Node spans that hold communication and are not among `collectives`."""
-    paths, keys = scene.paths, scene.all_tasks.keys
+    paths, keys = placement.paths, placement.all_tasks.keys
     communication = keys[paths.with_redundant(HCCL).outermost(keys) != NONE]
     nodes = paths.spans.take(np.setdiff1d(paths.holding_any(paths.node, communication), collectives))
-    nodes = nodes.where(scene.window.owns(nodes.first))
+    nodes = nodes.where(placement.window.owns(nodes.first))
     return event_keys(nodes.places, nodes.first), nodes.first
 
 
-def of_fusions(scene: Scene) -> Surplus:
-    fusions = scene.fusions
-    orphans = fusions.records.where((fusions.holders == NONE) & scene.window.owns(fusions.records["stamp"]))
+def of_fusions(placement: Placement) -> Surplus:
+    fusions = placement.fusions
+    orphans = fusions.records.where((fusions.holders == NONE) & placement.window.owns(fusions.records["stamp"]))
     return event_keys(orphans.places, orphans["stamp"]), orphans["stamp"]
 
 
-def _within(scene: Scene, level: Level, details: Records, weights: Ints) -> Ints:
+def _within(placement: Placement, level: Level, details: Records, weights: Ints) -> Ints:
     """For each task, the summed weight of the details that share a span of this level with it."""
-    keys = scene.paths.keys(details)
+    keys = placement.paths.keys(details)
     order = np.argsort(keys)
     running = np.append(0, np.cumsum(weights[order]))
-    begins, ends = level.extent(scene.tasks.keys)
+    begins, ends = level.extent(placement.tasks.keys)
     sums: Ints = (
         running[np.searchsorted(keys[order], ends, "right")] - running[np.searchsorted(keys[order], begins, "right")]
     )

@@ -10,15 +10,15 @@ from cannstream.associate import digest, rules, surplus
 from cannstream.associate.batches import stream_keys
 from cannstream.associate.copies import NOTHING, copy_column
 from cannstream.associate.naming import Namer, Span
-from cannstream.associate.operator_cache import Meanings
+from cannstream.associate.operator_cache import OperatorLookup
 from cannstream.associate.paths import NONE, padded
-from cannstream.associate.placement import Attached, Placed, Scene
+from cannstream.associate.placement import Attached, Placed, Placement
 from cannstream.associate.ranges import spread_ranges
 from cannstream.associate.tensors import tensor_columns, tensors_in
 from cannstream.associate.transfers import MAX_CONTEXTS, Transfers, range_contexts
 from cannstream.associate.view import View, event_keys
 from cannstream.capture.records import NO_ID, RUNTIME, TRACK_WITH_LAUNCH, UNAGING, Flags, Ints
-from cannstream.events.table import Choice, Column, Form, Table
+from cannstream.events.table import Choice, Column, EventTemplate, Table
 
 MAX_TASKS = 1 << 18
 _TOO_MANY_TASKS = f"Past {MAX_TASKS:,} tasks at one stamp, each track record gave only its first."
@@ -28,29 +28,29 @@ _TOO_MANY_TASKS = f"Past {MAX_TASKS:,} tasks at one stamp, each track record gav
 class Plan:
     """What every record with one digest becomes."""
 
-    forms: list[Form]
-    # For each task: its context, and the position of its form.
+    templates: list[EventTemplate]
+    # For each task: its context, and the position of its template.
     tasks: Ints
     api_is_node: bool
     complete: bool
     weight: int
 
 
-def model_columns(scene: Scene, tasks: Placed, batches: Ints, view: View) -> tuple[Ints, Ints]:
+def model_columns(placement: Placement, tasks: Placed, batches: Ints, view: View) -> tuple[Ints, Ints]:
     """Each record's model id and request id, or NO_ID."""
     in_model = tasks.model != NONE
-    own = np.minimum(scene.paths.column("item")[tasks.model], 2**63 - 1).astype(np.int64)
+    own = np.minimum(placement.paths.column("item")[tasks.model], 2**63 - 1).astype(np.int64)
     models = np.where(in_model, own, view.graphs.model_ids(tasks.records, batches))
-    return models, np.where(in_model, scene.paths.column("request")[tasks.model].astype(np.int64), NO_ID)
+    return models, np.where(in_model, placement.paths.column("request")[tasks.model].astype(np.int64), NO_ID)
 
 
-def span_at(scene: Scene, position: int) -> Span:
-    _, level, span_type, *_, item = scene.paths.spans.rows[position].item()
+def span_at(placement: Placement, position: int) -> Span:
+    _, level, span_type, *_, item = placement.paths.spans.rows[position].item()
     return Span(level, span_type, item)
 
 
-def span_digests(scene: Scene) -> digest.Digests:
-    spans = scene.paths.spans
+def span_digests(placement: Placement) -> digest.Digests:
+    spans = placement.paths.spans
     return padded(digest.combine(spans["level"].astype(np.uint64) << np.uint64(32) | spans["type"], spans["item"]))
 
 
@@ -66,16 +66,16 @@ def operator_at(basics: Attached, row: int) -> rules.Operator | None:
 
 
 class TaskBuilder:
-    def __init__(self, scene: Scene, view: View, meanings: Meanings) -> None:
-        self._scene, self._view, self._meanings = scene, view, meanings
-        self._tasks, self._tracks = scene.tasks, scene.tasks.records
-        self._transfers = Transfers(scene)
+    def __init__(self, placement: Placement, view: View, operators: OperatorLookup) -> None:
+        self._placement, self._view, self._operators = placement, view, operators
+        self._tasks, self._tracks = placement.tasks, placement.tasks.records
+        self._transfers = Transfers(placement)
         self._batches, self._task_ids = view.batches.ids(self._tracks, view.traits)
-        self._models, self._requests = model_columns(scene, self._tasks, self._batches, view)
+        self._models, self._requests = model_columns(placement, self._tasks, self._batches, view)
         numbers, index = np.unique(self._tracks["task_type"], return_inverse=True)
         self._types = Choice([view.names.get((RUNTIME, number)) or "" for number in numbers.tolist()], index)
         is_copy = self._of_type(lambda name: name == "MEMCPY_ASYNC")
-        infos = scene.window.records("memcpy_info")
+        infos = placement.window.records("memcpy_info")
         self._copies = copy_column(self._tracks, is_copy, self._batches << 32 | self._task_ids, infos)
         self._graph_kernels = np.zeros(len(self._tracks), np.int64)
         if view.graphs.count:
@@ -83,24 +83,28 @@ class TaskBuilder:
             streams = stream_keys(self._tracks)[rows]
             self._graph_kernels[rows] = view.graphs.kernels(streams, self._task_ids[rows], self._tracks["stamp"][rows])
         self._past_limit = self._rows_past_limit()
-        self._plans = meanings.choose(meanings.plans, self._digests(), self._plan)
+        self._plans = operators.choose(operators.plans, self._digests(), self._plan)
         self._counts = self._task_counts()
 
     def table(self) -> Table:
-        scene, tracks, plans, clock = self._scene, self._tracks, self._plans, self._view.clock
+        placement, tracks, plans, clock = self._placement, self._tracks, self._plans, self._view.clock
         lengths = np.array([len(plan.tasks) for plan in plans.values])
         plan_starts = (np.cumsum(lengths) - lengths)[plans.index]
         record, planned = spread_ranges(plan_starts, self._counts)
         numbers = planned - plan_starts[record]
-        contexts, form_at = np.concatenate([plan.tasks for plan in plans.values])[planned].T
-        form_counts = np.array([len(plan.forms) for plan in plans.values])
-        all_forms = list(chain.from_iterable(plan.forms for plan in plans.values))
-        forms = Choice(all_forms, (np.cumsum(form_counts) - form_counts)[plans.index][record] + form_at)
+        contexts, template_at = np.concatenate([plan.tasks for plan in plans.values])[planned].T
+        template_counts = np.array([len(plan.templates) for plan in plans.values])
+        all_templates = list(chain.from_iterable(plan.templates for plan in plans.values))
+        templates = Choice(
+            all_templates, (np.cumsum(template_counts) - template_counts)[plans.index][record] + template_at
+        )
 
         api_is_node = np.array([plan.api_is_node for plan in plans.values])[plans.index]
         api = np.where(api_is_node, self._tasks.node, self._tasks.parent)
-        begins, ends = (clock.wall_ns(scene.paths.column(end)[api]) for end in ("begin", "end"))
-        inputs, outputs = tensor_columns(scene.tensors, self._tasks.node, self._meanings.tensors, scene.window.limits)
+        begins, ends = (clock.wall_ns(placement.paths.column(end)[api]) for end in ("begin", "end"))
+        inputs, outputs = tensor_columns(
+            placement.tensors, self._tasks.node, self._operators.tensors, placement.window.limits
+        )
         columns: dict[str, Column] = {
             "time_ns": clock.wall_ns(tracks["stamp"])[record],
             "thread_id": tracks["thread"].astype(np.int64)[record],
@@ -113,14 +117,14 @@ class TaskBuilder:
             "end_ns": np.where(api == NONE, 0, ends)[record],
             "inputs": inputs[record],
             "outputs": outputs[record],
-            "hccl": self._hccl_column(forms, record, contexts),
+            "hccl": self._hccl_column(templates, record, contexts),
             "memcpy": self._copies[record],
         }
-        computes = np.array([form.fields["kind"] == "compute" for form in all_forms])[forms.index]
+        computes = np.array([template.fields["kind"] == "compute" for template in all_templates])[templates.index]
         launches = (computes & (numbers == 0)).astype(np.int64)
         node_ns = np.where(api_is_node & self._first_in_node(), ends - begins, 0)
         keys = event_keys(tracks.places[record], tracks["stamp"][record], numbers)
-        has_context = np.array(["context_id" in form.fields for form in all_forms])[forms.index]
+        has_context = np.array(["context_id" in template.fields for template in all_templates])[templates.index]
         measures = {
             "launches": launches,
             "launch_ns": launches * node_ns[record],
@@ -129,7 +133,7 @@ class TaskBuilder:
             "context": np.where(has_context, contexts, NO_ID),
             "covers_contexts": (~has_context & (numbers > 0) & np.roll(has_context, 1)).astype(np.int64),
         }
-        return Table("task", keys, forms, columns, measures)
+        return Table("task", keys, templates, columns, measures)
 
     def outside_nodes(self) -> tuple[Ints, Ints, Ints]:
         """The stream, task id and stamp of each kernel that an ACL graph's record could describe."""
@@ -139,44 +143,44 @@ class TaskBuilder:
 
     def surplus(self) -> surplus.Surplus:
         is_ffts = self._of_type(lambda name: name == "FFTS_PLUS")
-        return surplus.of_tasks(self._scene, self._counts, self._of_type(rules.may_be_kernel), is_ffts)
+        return surplus.of_tasks(self._placement, self._counts, self._of_type(rules.may_be_kernel), is_ffts)
 
     def _of_type(self, test: Callable[[str], bool]) -> Flags:
         return np.array(list(map(test, self._types.values)), bool)[self._types.index]
 
     def _first_in_node(self) -> Flags:
         """Whether each record is the first of its node span that may be a kernel."""
-        everything = self._scene.all_tasks
+        everything = self._placement.all_tasks
         numbers = np.unique(everything.records["task_type"]).tolist()
         kernel_types = [
             number for number in numbers if rules.may_be_kernel(self._view.names.get((RUNTIME, number)) or "")
         ]
         rows = np.flatnonzero(np.isin(everything.records["task_type"], np.array(kernel_types, np.uint64)))
-        first = np.full(len(self._scene.paths.spans) + 1, len(everything))
+        first = np.full(len(self._placement.paths.spans) + 1, len(everything))
         np.minimum.at(first, everything.node[rows], rows)
-        is_first: Flags = first[self._tasks.node] == self._scene.own_rows
+        is_first: Flags = first[self._tasks.node] == self._placement.own_rows
         return is_first
 
     def _rows_past_limit(self) -> Flags:
         """Context ranges are weighed before any is spelled out."""
-        ranges = self._scene.hccl_contexts
+        ranges = self._placement.hccl_contexts
         ids = ranges.records["ids"][:, :2].astype(np.int64)
         sizes = np.minimum(ranges.summed(ids[:, 1] - ids[:, 0] + 1), MAX_CONTEXTS)[self._tasks.hccl]
         past: Flags = np.cumsum(sizes) > MAX_TASKS
         if past.any():
-            self._scene.window.overflow(self._tracks["stamp"][past][:1] - 1, "tasks", _TOO_MANY_TASKS)
+            self._placement.window.overflow(self._tracks["stamp"][past][:1] - 1, "tasks", _TOO_MANY_TASKS)
         return past
 
     def _digests(self) -> digest.Digests:
         """Covers all that `_track` reads."""
-        scene, tasks, tracks = self._scene, self._tasks, self._tracks
-        spans, contexts, ranges = span_digests(scene), scene.node_contexts, scene.hccl_contexts
+        placement, tasks, tracks = self._placement, self._tasks, self._tracks
+        spans, contexts, ranges = span_digests(placement), placement.node_contexts, placement.hccl_contexts
         ids = contexts.records["ids"] * (np.arange(55) < contexts.records["count"][:, None])
         context_lists = digest.combine(digest.of_words(ids), contexts.records["count"], contexts.records["name"])
         nodes = digest.combine(
             spans,
-            scene.basics.of_latest(operator_digests(scene.basics)),
-            scene.attributes.of_latest(digest.combine(scene.attributes.records["attr_hash"])),
+            placement.basics.of_latest(operator_digests(placement.basics)),
+            placement.attributes.of_latest(digest.combine(placement.attributes.records["attr_hash"])),
             contexts.of_latest(context_lists),
         )
         range_sets = ranges.summed(digest.combine(digest.of_bytes(ranges.records.rows, 36, 44)))
@@ -196,15 +200,15 @@ class TaskBuilder:
         track, complete = self._track(row)
         graph_tensors = tensors_in(track.graph_kernel.tensors) if track.graph_kernel else {}
         tasks = rules.tasks_of(track, self._view.traits, namer, graph_tensors)
-        positions = {id(task.form): task.form for task in tasks}
+        positions = {id(task.template): task.template for task in tasks}
         order = list(positions)
-        rows = np.array([(task.context, order.index(id(task.form))) for task in tasks], np.int64)
+        rows = np.array([(task.context, order.index(id(task.template))) for task in tasks], np.int64)
         in_node = rules.api_is_node(track, namer)
         weight = rows.nbytes + len(track.graph_kernel.tensors if track.graph_kernel else b"") * 10
         return Plan(list(positions.values()), rows, in_node, complete, weight)
 
     def _track(self, row: int) -> tuple[rules.Track, bool]:
-        scene, tasks = self._scene, self._tasks
+        placement, tasks = self._placement, self._tasks
         *_, length, _, device, _, _, task_type, kernel, launch = self._tracks.rows[row].item()
         parent, node, hccl = int(tasks.parent[row]), int(tasks.node[row]), int(tasks.hccl[row])
         communication, complete = self._communication(hccl, row) if hccl != NONE else (None, True)
@@ -216,7 +220,7 @@ class TaskBuilder:
             model=int(self._models[row]),
             has_request=bool(self._requests[row] != NO_ID),
             has_copy=bool(self._copies.index[row]),
-            parent=None if parent == NONE else span_at(scene, parent),
+            parent=None if parent == NONE else span_at(placement, parent),
             node=None if node == NONE else self._node(node),
             communication=communication,
             graph_kernel=self._view.graphs.catalog.kernels[self._graph_kernels[row]],
@@ -224,26 +228,26 @@ class TaskBuilder:
         return track, complete
 
     def _node(self, span: int) -> rules.Node:
-        scene = self._scene
-        attribute, context = scene.attributes.latest[span], scene.node_contexts.latest[span]
+        placement = self._placement
+        attribute, context = placement.attributes.latest[span], placement.node_contexts.latest[span]
         contexts, contexts_name = None, 0
         if context != NONE:
-            *_, contexts_name, count, ids = scene.node_contexts.records.rows[context].item()
+            *_, contexts_name, count, ids = placement.node_contexts.records.rows[context].item()
             contexts = ids[:count].tolist()
-        attr_hash = None if attribute == NONE else int(scene.attributes.records["attr_hash"][attribute])
-        operator = operator_at(scene.basics, scene.basics.latest[span])
-        return rules.Node(span_at(scene, span), operator, attr_hash, contexts, contexts_name)
+        attr_hash = None if attribute == NONE else int(placement.attributes.records["attr_hash"][attribute])
+        operator = operator_at(placement.basics, placement.basics.latest[span])
+        return rules.Node(span_at(placement, span), operator, attr_hash, contexts, contexts_name)
 
     def _communication(self, span: int, row: int) -> tuple[rules.Communication, bool]:
         if self._past_limit[row]:
-            return rules.Communication(span_at(self._scene, span), [], []), True
-        contexts, complete = range_contexts(self._scene.hccl_contexts, span)
+            return rules.Communication(span_at(self._placement, span), [], []), True
+        contexts, complete = range_contexts(self._placement.hccl_contexts, span)
         described = [] if contexts else self._transfers.contexts(span)
-        communication = rules.Communication(span_at(self._scene, span), contexts, described[:MAX_CONTEXTS])
+        communication = rules.Communication(span_at(self._placement, span), contexts, described[:MAX_CONTEXTS])
         return communication, complete and len(described) <= MAX_CONTEXTS
 
     def _task_counts(self) -> Ints:
-        window, plans = self._scene.window, self._plans
+        window, plans = self._placement.window, self._plans
         if not all(plan.complete for plan in plans.values):
             window.limits["contexts"] = f"Contexts past the first {MAX_CONTEXTS:,} of one hccl span were passed over."
         counts: Ints = np.array([len(plan.tasks) for plan in plans.values])[plans.index]
@@ -252,11 +256,11 @@ class TaskBuilder:
             counts[np.cumsum(counts) > MAX_TASKS] = 1
         return counts
 
-    def _hccl_column(self, forms: Choice[Form], record: Ints, contexts: Ints) -> Column:
-        rows = np.flatnonzero(np.array(["hccl" in form.fields for form in forms.values])[forms.index])
+    def _hccl_column(self, templates: Choice[EventTemplate], record: Ints, contexts: Ints) -> Column:
+        rows = np.flatnonzero(np.array(["hccl" in template.fields for template in templates.values])[templates.index])
         index = np.zeros(len(record), np.int64)
         if not len(rows):
             return Choice([NOTHING], index)
-        described = self._transfers.describe(self._tasks.hccl[record[rows]], contexts[rows], self._meanings)
+        described = self._transfers.describe(self._tasks.hccl[record[rows]], contexts[rows], self._operators)
         index[rows] = described.index + 1
         return Choice([NOTHING, *described.values], index)

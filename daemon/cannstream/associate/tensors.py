@@ -12,10 +12,10 @@ from cannstream.associate.placement import Attached
 from cannstream.associate.ranges import spread_ranges
 from cannstream.capture.enums import TENSOR_DTYPE, TENSOR_FORMAT
 from cannstream.capture.records import NO_ID, TENSOR_WORDS, Ints
-from cannstream.events.table import Choice, Fields, Piece
+from cannstream.events.table import Choice, Fields, SharedValue
 
 Words = NDArray[np.uint32]
-Sides = tuple[Piece, Piece]
+Sides = tuple[SharedValue, SharedValue]
 
 _INPUT, _OUTPUT = 0, 1
 _SLOTS = 5
@@ -28,7 +28,7 @@ def weigh(sides: Sides) -> int:
 
 def tensor_columns(
     details: Attached, nodes: Ints, cache: digest.Cache[Sides], limits: dict[str, str]
-) -> tuple[Choice[Piece], Choice[Piece]]:
+) -> tuple[Choice[SharedValue], Choice[SharedValue]]:
     """The inputs and the outputs of each of these node spans."""
     records, holders = details.records, details.holders
     # A node's list is its latest record, and those with the same name and stamp, which that one continues.
@@ -70,7 +70,7 @@ def decode_lists(words: Words, owners: Ints, count: int) -> list[Sides]:
         mine = words[:, 0] == role
         tensors = _decode(words[mine])
         bounds = np.searchsorted(owners[mine], np.arange(count + 1)).tolist()
-        sides.append([Piece(tensors[start:end]) for start, end in pairwise(bounds)])
+        sides.append([SharedValue(tensors[start:end]) for start, end in pairwise(bounds)])
     return list(zip(*sides, strict=True))
 
 

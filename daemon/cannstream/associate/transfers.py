@@ -6,12 +6,12 @@ import numpy as np
 
 from cannstream.associate import digest
 from cannstream.associate.naming import Namer, Span, enum_name, known
-from cannstream.associate.operator_cache import Meanings
+from cannstream.associate.operator_cache import OperatorLookup
 from cannstream.associate.paths import NONE, padded
-from cannstream.associate.placement import Attached, Scene
+from cannstream.associate.placement import Attached, Placement
 from cannstream.capture.enums import HCCL_DATA_TYPE, HCCL_LINK, HCCL_RDMA_TYPE, HCCL_TRANSPORT
 from cannstream.capture.records import HCCL, NO_ID, Ints
-from cannstream.events.table import Choice, Fields, Piece, present
+from cannstream.events.table import Choice, Fields, SharedValue, present
 
 MAX_CONTEXTS = 32768
 
@@ -20,10 +20,10 @@ _DESCRIBING_BYTES = ((24, 32), (40, 60), (64, 68), (72, 80), (88, 96), (112, 120
 
 
 class Transfers:
-    """The `hccl_info` records of a scene: the latest for each span and context."""
+    """The `hccl_info` records of a placement: the latest for each span and context."""
 
-    def __init__(self, scene: Scene) -> None:
-        self._scene, self._details = scene, scene.transfers
+    def __init__(self, placement: Placement) -> None:
+        self._placement, self._details = placement, placement.transfers
         keys = _keys(self._details.holders, self._details.records["context"])
         order = np.argsort(keys, kind="stable")
         last = np.append(keys[order][1:] != keys[order][:-1], True)[: len(order)]
@@ -40,19 +40,21 @@ class Transfers:
         contexts: list[int] = (self._keys[start:end] & NO_ID).tolist()
         return contexts
 
-    def describe(self, spans: Ints, contexts: Ints, meanings: Meanings) -> Choice[Piece]:
+    def describe(self, spans: Ints, contexts: Ints, operators: OperatorLookup) -> Choice[SharedValue]:
         keys = _keys(spans, contexts)
         at = np.searchsorted(self._keys, keys)
         rows = np.where(padded(self._keys, -1)[at] == keys, padded(self._rows)[at], NONE)
-        records, span_types = self._details.records, self._scene.paths.column("type")[spans]
+        records, span_types = self._details.records, self._placement.paths.column("type")[spans]
         words = records.rows.view(np.uint32).reshape(-1, 64)
         contents = digest.of_words(np.concatenate([words[:, a // 4 : b // 4] for a, b in _DESCRIBING_BYTES], axis=1))
 
-        def make(task: int, namer: Namer) -> Piece:
+        def make(task: int, namer: Namer) -> SharedValue:
             master = namer.span_type(Span(HCCL, int(span_types[task]), 0)) == "master"
-            return Piece({"master": master} | ({} if rows[task] == NONE else _fields(records.rows[rows[task]], namer)))
+            return SharedValue(
+                {"master": master} | ({} if rows[task] == NONE else _fields(records.rows[rows[task]], namer))
+            )
 
-        return meanings.choose(meanings.transfers, digest.combine(padded(contents)[rows], span_types), make)
+        return operators.choose(operators.transfers, digest.combine(padded(contents)[rows], span_types), make)
 
 
 def range_contexts(details: Attached, span: int) -> tuple[list[int], bool]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from cannstream.associate.acl_graphs import AclGraphs
 from cannstream.associate.batches import Batches
-from cannstream.associate.operator_cache import Memory
+from cannstream.associate.operator_cache import OperatorCache
 from cannstream.associate.source import Source, Traits
 from cannstream.capture.info import Clock
 from cannstream.capture.names import Names
@@ -22,7 +22,7 @@ class View:
     names: Names
     batches: Batches
     graphs: AclGraphs
-    memory: Memory
+    memory: OperatorCache
 
 
 def event_keys(places: Ints, stamps: Ints, numbers: Ints | int = 0) -> Rows:

@@ -108,10 +108,10 @@ class Index:
     def start(self) -> int | None:
         return int(self._table[0, _START]) if self._count else None
 
-    def summary(self, end: int, published: int) -> list[tuple[Block, OpenEdges]]:
+    def summary(self, end: int, watermark: int) -> list[tuple[Block, OpenEdges]]:
         """The blocks before place `end`, merged into a number of extents that does not grow with the stream.
 
-        Recent extents are short, since late records are mostly recent. Those with stamps after `published` keep to
+        Recent extents are short, since late records are mostly recent. Those with stamps after `watermark` keep to
         one slice each, so that it is known what is lost if the profiler deletes one.
         """
         rows = self._rows[self._rows[:, _START] < end]
@@ -120,7 +120,7 @@ class Index:
         behind = np.cumsum(rows[::-1, _SIZE])[::-1]
         age = np.log2(1 + behind / 2**20)
         group = np.floor(age / max(1.0, age[0] / _SUMMARY_EXTENTS)).astype(np.int64)
-        group = np.where(rows[:, _LAST] > published, -1 - (rows[:, _START] >> SLICE_SHIFT), group)
+        group = np.where(rows[:, _LAST] > watermark, -1 - (rows[:, _START] >> SLICE_SHIFT), group)
         starts = np.flatnonzero(np.append(True, np.diff(group) != 0))
         ends = np.append(starts[1:], len(rows)) - 1
         columns = (

@@ -196,7 +196,7 @@ def on_stop_signal(callback: Callable[[], object]) -> None:
 def listening(listen: Endpoint, daemon: "Daemon", sink: Sink) -> AbstractContextManager[None]:
     from cannstream.metrics.server import serve
 
-    return announced(listen, serve(listen.host, listen.port, daemon.metrics, daemon.pulse, sink.stats))
+    return announced(listen, serve(listen.host, listen.port, daemon.metrics, daemon.health_state, sink.stats))
 
 
 @contextmanager

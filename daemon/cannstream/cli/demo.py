@@ -100,13 +100,13 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     from cannstream.cluster.runner import TICK_SECONDS, Service
     from cannstream.demo.faults import Fault
     from cannstream.demo.job import Job
-    from cannstream.demo.observed_sink import Sampler
+    from cannstream.demo.observed_sink import ObservedSink
     from cannstream.service.daemon import Daemon
     from cannstream.state.folder import StateFolder
 
     options = DaemonOptions(watch=(folder / "captures",), state_dir=folder / "state")
     state = StateFolder(options.state_dir)
-    sink = Sampler(common.chosen_sink(values, append=True), values["encoding"])
+    sink = ObservedSink(common.chosen_sink(values, append=True), values["encoding"])
     daemon = Daemon(options, common.event_options(values), sink, state=state)
     cluster = Cluster(ClusterOptions(hang_seconds=HANG_SECONDS))
     service = Service(cluster, sink, values["encoding"])

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from cannstream.cli.terminal import summary
 from cannstream.cluster.core import Cluster
-from cannstream.demo.observed_sink import Sampler
+from cannstream.demo.observed_sink import ObservedSink
 from cannstream.events.text import printable
 from cannstream.metrics import catalog
 from cannstream.service.daemon import Daemon
@@ -32,7 +32,7 @@ Event = dict[str, Any]
 class View:
     """Redraws in place if `live`. Otherwise prints a line, a whole event and any new findings at each refresh."""
 
-    def __init__(self, daemon: Daemon, cluster: Cluster, sink: Sampler, screen: TextIO, *, live: bool) -> None:
+    def __init__(self, daemon: Daemon, cluster: Cluster, sink: ObservedSink, screen: TextIO, *, live: bool) -> None:
         self._daemon = daemon
         self._cluster = cluster
         self._sink = sink

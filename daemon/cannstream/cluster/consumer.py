@@ -48,7 +48,7 @@ async def follow_topic(service: Service, url: str, options: KafkaOptions, group:
     address = parse_address(url)
     connection_arguments(address, options)
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
-    problems = service.pulse.problems
+    problems = service.health_state.problems
     problems["source"] = f"not yet reading from Kafka at {address}"
     while True:
         try:
@@ -60,7 +60,7 @@ async def follow_topic(service: Service, url: str, options: KafkaOptions, group:
             if problems.get("source") != problem:
                 log.warning("%s; will keep trying", problem)
             problems["source"] = problem
-            service.pulse.last_turn = time.monotonic()
+            service.health_state.last_turn = time.monotonic()
             await asyncio.sleep(1)
 
 
@@ -126,7 +126,7 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         ticked_at = committed_at = surveyed_at = time.monotonic()
         at_once = FEWEST_MESSAGES
         while True:
-            service.pulse.last_turn = time.monotonic()
+            service.health_state.last_turn = time.monotonic()
             if self._assigned is not None:
                 await self._take_over()
             fetched = await consumer.getmany(timeout_ms=200, max_records=at_once)
@@ -190,7 +190,7 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
                 groups = {(event.get("job", ""), event["group"]) for event in inherited}
                 places[partition] = _Place(ends[partition], deque([(time.monotonic(), start)]), groups, inherited)
         self._places, self._is_shared = places, len(assigned) < self._partitions
-        self._service.pulse.problems.pop("source", None)
+        self._service.health_state.problems.pop("source", None)
         log.info("reading %d of the topic's %d partitions", len(assigned), self._partitions)
 
     async def _has_caught_up(self) -> bool:

@@ -11,7 +11,7 @@ from cannstream.cluster import hang
 from cannstream.cluster.describe import ANY_COUNT
 from cannstream.cluster.lineup import cohorts, is_whole, line_up, series_of
 from cannstream.cluster.mismatch import mismatches
-from cannstream.cluster.open_findings import Ledger
+from cannstream.cluster.open_findings import OpenFindings
 from cannstream.cluster.ranks import (
     IDENT,
     PAIRED,
@@ -69,7 +69,7 @@ class Cluster:
 
     def __init__(self, options: ClusterOptions | None = None) -> None:
         self.options = options or ClusterOptions()
-        self.ledger = Ledger()
+        self.ledger = OpenFindings()
         # Replaced whole, so another thread may read it.
         self.figures = Figures()
         self._members: dict[tuple[str, str, str], Member] = {}

@@ -24,7 +24,7 @@ class _Open:
     upheld_at: float
 
 
-class Ledger:
+class OpenFindings:
     def __init__(self) -> None:
         self.opened: Counter[str] = Counter()
         self._open: dict[str, _Open] = {}

@@ -16,9 +16,9 @@ from cannstream.cluster.core import TYPES, Cluster
 from cannstream.events.encoding import ENCODINGS
 from cannstream.events.table import Fields
 from cannstream.metrics.health import Health
-from cannstream.metrics.progress import Pulse
+from cannstream.metrics.progress import HealthState
 from cannstream.reader.source import read
-from cannstream.sinks.base import Parcel, PipeClosed, Sink
+from cannstream.sinks.base import Chunk, PipeClosed, Sink
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ TICK_SECONDS = 1.0
 class Service:
     def __init__(self, cluster: Cluster, sink: Sink, encoding: str) -> None:
         self.cluster, self.sink = cluster, sink
-        self.pulse = Pulse(problems={})
+        self.health_state = HealthState(problems={})
         self.health: Health | None = None
         self.registry = CollectorRegistry()
         self.registry.register(ClusterCollector(cluster))
@@ -38,7 +38,7 @@ class Service:
     def send(self, findings: list[Fields]) -> None:
         for event in findings:
             log.info("%s %s: %s", event["rule"], event["state"], event["summary"])
-            self.sink.send(Parcel("finding", f"{event['node']}/{event['capture']}".encode(), [self._encode(event)]))
+            self.sink.send(Chunk("finding", f"{event['node']}/{event['capture']}".encode(), [self._encode(event)]))
 
     async def read_file(self, source: str) -> None:
         # A file is judged whole.
@@ -61,7 +61,7 @@ class Service:
         fed = asyncio.wrap_future(outcome)
         with suppress(PipeClosed):
             while (await asyncio.wait([fed], timeout=TICK_SECONDS))[1]:
-                self.pulse.last_turn = time.monotonic()
+                self.health_state.last_turn = time.monotonic()
                 if may_be_live:
                     with lock:
                         self.send(self.cluster.tick(time.time()))

@@ -6,16 +6,16 @@ from typing import Any
 import msgpack
 import orjson
 
-from cannstream.sinks.base import Parcel, Sink
+from cannstream.sinks.base import Chunk, Sink
 
 
-class Sampler(Sink):
+class ObservedSink(Sink):
     def __init__(self, sink: Sink, encoding: str) -> None:
         super().__init__()
         self.stats = sink.stats
         self._sink = sink
         self._decode: Callable[[bytes], Any] = orjson.loads if encoding == "json" else msgpack.unpackb
-        self._latest: dict[str, Parcel] = {}
+        self._latest: dict[str, Chunk] = {}
         self._listeners: list[tuple[Container[str], Callable[[dict[str, Any]], None]]] = []
         sink.on_acknowledged = self._acknowledge
 
@@ -24,17 +24,17 @@ class Sampler(Sink):
         self._listeners.append((types, listener))
 
     def take(self) -> list[dict[str, Any]]:
-        """The events of the latest parcel of each type, since the last call."""
-        parcels, self._latest = self._latest, {}
-        return [self._decode(event) for parcel in parcels.values() for event in parcel.events]
+        """The events of the latest chunk of each type, since the last call."""
+        chunks, self._latest = self._latest, {}
+        return [self._decode(event) for chunk in chunks.values() for event in chunk.events]
 
-    def send(self, parcel: Parcel) -> None:
-        self._sink.send(parcel)
+    def send(self, chunk: Chunk) -> None:
+        self._sink.send(chunk)
         self.sent += 1
-        self._latest[parcel.type] = parcel
+        self._latest[chunk.type] = chunk
         for types, listener in self._listeners:
-            if parcel.type in types:
-                for event in parcel.events:
+            if chunk.type in types:
+                for event in chunk.events:
                     listener(self._decode(event))
 
     def _acknowledge(self, seconds: float) -> None:

@@ -12,7 +12,7 @@ from cannstream.events.encoding import ENCODINGS
 from cannstream.events.table import VERSION
 from cannstream.kafka.connection import Address, BrokerError, KafkaOptions, connection_arguments, parse_address
 from cannstream.kafka.topic import Survey, survey
-from cannstream.sinks.base import Parcel
+from cannstream.sinks.base import Chunk
 from cannstream.sinks.kafka import KafkaSink
 
 NAME = "cannstream-doctor"
@@ -82,7 +82,7 @@ async def _ask(server: str, arguments: dict[str, Any], topics: list[str]) -> Sur
         return str(error)
 
 
-def _probe(event_type: str, options: EventOptions) -> Parcel:
+def _probe(event_type: str, options: EventOptions) -> Chunk:
     """Withdraws an id that no event has. Its own job keeps `cluster` from taking it for a rank of a real one."""
     event = {
         "v": VERSION,
@@ -96,10 +96,10 @@ def _probe(event_type: str, options: EventOptions) -> Parcel:
         "retracted": True,
     }
     encoded = ENCODINGS[options.encoding].dump(event)
-    return Parcel(event_type, f"{options.node}/{NAME}".encode(), [encoded])
+    return Chunk(event_type, f"{options.node}/{NAME}".encode(), [encoded])
 
 
-async def _check_topic(found: Survey, topic: str, probe: Parcel, kafka: KafkaOptions, events: EventOptions) -> Result:
+async def _check_topic(found: Survey, topic: str, probe: Chunk, kafka: KafkaOptions, events: EventOptions) -> Result:
     # A sink for each, since one bad topic holds up all the others of its sink.
     sink = KafkaSink(Address((found.server,), topic), events.encoding, kafka)
     give_up_at = time.monotonic() + WRITE_SECONDS

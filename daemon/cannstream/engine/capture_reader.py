@@ -7,7 +7,7 @@ import numpy as np
 
 from cannstream.associate.acl_graphs import GRAPH_TAGS, MAX_ENTRIES, Catalog
 from cannstream.associate.batches import MAX_FLIPS, Batches, Flip, by_stream, flips_in, stream_keys
-from cannstream.associate.operator_cache import Memory
+from cannstream.associate.operator_cache import OperatorCache
 from cannstream.associate.source import LAST_STAMP, Traits
 from cannstream.associate.view import View
 from cannstream.capture.files import CaptureFiles, Prefix
@@ -23,21 +23,21 @@ MAX_STREAMS = 32768
 
 
 @dataclass(frozen=True, slots=True)
-class Moment:
+class Snapshot:
     view: View
     prefix: Prefix
-    # The names that differ from the moment before, each with its former text.
+    # The names that differ from the snapshot before, each with its former text.
     changed_names: dict[NameKey, str | None]
 
 
-class Intake:
+class CaptureReader:
     def __init__(self, data: Folder, info: CaptureInfo, totals: Totals) -> None:
         self.files = CaptureFiles(data, info.max_stamp)
-        # Whether anything was read since the last moment was made.
+        # Whether anything was read since the last snapshot was made.
         self.has_news = False
         self._totals = totals
         self._traits = Traits(info.v6, info.counts_flips, info.level == 0, info.tick_ns)
-        self._catalog, self._batches, self._memory = Catalog(), Batches(), Memory()
+        self._catalog, self._batches, self._memory = Catalog(), Batches(), OperatorCache()
         self._new_flips: list[tuple[int, Flip]] = []
         self._flip_count = 0
         self._new_tracks = (LAST_STAMP, 0)
@@ -47,8 +47,8 @@ class Intake:
         # The first and last stamp of each stream's track records, which tell where to look for a run's task.
         self.extents: dict[int, tuple[int, int]] = {}
 
-    def restore(self, saved: Reading) -> Generator[None, None, Moment]:
-        """Go back to the moment of a checkpoint."""
+    def restore(self, saved: Reading) -> Generator[None, None, Snapshot]:
+        """Go back to the snapshot of a checkpoint."""
         for _ in self.files.restore(saved.streams, saved.bookmarks):
             yield
         self._batches, self._lasting_streams = Batches(saved.flips, saved.folded_flips), set(saved.lasting_streams)
@@ -61,7 +61,7 @@ class Intake:
                     for records in prefix.fetch(tag, 0, LAST_STAMP):
                         self._take(tag, records)
                         yield
-                return (yield from self.moment(saved.clock))
+                return (yield from self.snapshot(saved.clock))
             except SliceGone:
                 continue
 
@@ -76,11 +76,11 @@ class Intake:
         self._totals.unknown_files += max(self.files.listing.unknown_files - self._unknown_files, 0)
         self._unknown_files = max(self.files.listing.unknown_files, self._unknown_files)
 
-    def moment(self, clock: Clock) -> Generator[None, None, Moment]:
+    def snapshot(self, clock: Clock) -> Generator[None, None, Snapshot]:
         prefix, graphs = self.files.prefix(), self._catalog.now()
         names, changed = self.files.dictionaries.snapshot()
         if any(former is not None for former in changed.values()):
-            self._memory = Memory()
+            self._memory = OperatorCache()
         batches, tracks = self._batches.adding(self._new_flips), self._new_tracks
         self._new_flips, self._new_tracks, self.has_news = [], (LAST_STAMP, 0), False
         racing = batches.racing(*tracks, self._traits)
@@ -92,18 +92,18 @@ class Intake:
             racing.pop()
             yield
         self._batches = batches
-        return Moment(View(prefix, self._traits, clock, names, batches, graphs, self._memory), prefix, changed)
+        return Snapshot(View(prefix, self._traits, clock, names, batches, graphs, self._memory), prefix, changed)
 
     def fold_flips(self, stamp: int) -> None:
         """No aging track record before this stamp is left on disk."""
         self._batches = self._batches.folding(stamp, self._lasting_streams)
         self._flip_count = len(self._batches) + len(self._new_flips)
 
-    def reading(self, moment: Moment, published: int) -> Reading:
-        """What `restore` needs to go back to a moment."""
-        view, prefix = moment.view, moment.prefix
+    def reading(self, snapshot: Snapshot, watermark: int) -> Reading:
+        """What `restore` needs to go back to a snapshot."""
+        view, prefix = snapshot.view, snapshot.prefix
         streams = {
-            name: (cursor, prefix.streams[name].index.summary(cursor.tail, published))
+            name: (cursor, prefix.streams[name].index.summary(cursor.tail, watermark))
             for name, cursor in prefix.cursors.items()
         }
         flips, folded = dict(view.batches.flips), dict(view.batches.folded)

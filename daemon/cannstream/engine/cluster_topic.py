@@ -9,13 +9,13 @@ import numpy as np
 
 from cannstream.events.encoding import Encoder
 from cannstream.events.table import Fields, Table
-from cannstream.sinks.base import Parcel, Sink
+from cannstream.sinks.base import Chunk, Sink
 
 _MOST_GROUPS = 256
 _MOST_NOTICES = 128
 
 
-class Relay:
+class ClusterTopicWriter:
     def __init__(self, sink: Sink, topic: str, job: str, encoder: Encoder) -> None:
         self._sink, self._topic, self._job, self._encoder = sink, topic, job, encoder
         self._groups: dict[str, None] = {}
@@ -23,12 +23,12 @@ class Relay:
         self._notices: dict[str, bytes] = {}
 
     def collectives(self, table: Table, rev: int) -> None:
-        forms = table.forms.compact()
-        groups = [form.fields.get("group") for form in forms.values]
+        templates = table.templates.compact()
+        groups = [template.fields.get("group") for template in templates.values]
         for group in dict.fromkeys(groups):
             if group is not None:
                 self._join(group)
-                rows = np.flatnonzero(np.array([each == group for each in groups])[forms.index])
+                rows = np.flatnonzero(np.array([each == group for each in groups])[templates.index])
                 for events in self._encoder.table(table[rows], rev):
                     self._send("hccl_op", [group], events)
 
@@ -65,4 +65,4 @@ class Relay:
     def _send(self, event_type: str, groups: Iterable[str], events: list[bytes]) -> None:
         for group in groups:
             key = f"{self._job}/{group}".encode(errors="backslashreplace")
-            self._sink.send(Parcel(event_type, key, events, topic=self._topic))
+            self._sink.send(Chunk(event_type, key, events, topic=self._topic))

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator, Mapping
 
 import numpy as np
 
-from cannstream.analysis.runner import Panel
+from cannstream.analysis.runner import AnalyzerRunner
 from cannstream.associate import late, links
 from cannstream.associate.batches import by_stream
 from cannstream.associate.device_batches import LOST, TOLERANCE_NS, flips_passed, note_wraps
@@ -21,9 +21,9 @@ from cannstream.capture.folder import Folder
 from cannstream.capture.info import Clock, max_stamp
 from cannstream.capture.losses import Loss, SliceGone, deleted_unsent
 from cannstream.capture.records import LAST_PLACE, NO_ID, SLICE_SHIFT, Ints, Records
-from cannstream.engine.capture_reader import Moment
-from cannstream.engine.event_writer import Outlet
-from cannstream.engine.task_lookup import Recall
+from cannstream.engine.capture_reader import Snapshot
+from cannstream.engine.event_writer import EventWriter
+from cannstream.engine.task_lookup import TaskLookup
 from cannstream.events.table import KEY, Choice, Column, Table
 from cannstream.state.checkpoint import DeviceState
 
@@ -34,10 +34,12 @@ _HOPELESS_NS = 3600 * 10**9
 
 
 class Device:
-    def __init__(self, number: int, data: Folder, saved: DeviceState, outlet: Outlet, panel: Panel) -> None:
+    def __init__(
+        self, number: int, data: Folder, saved: DeviceState, writer: EventWriter, panel: AnalyzerRunner
+    ) -> None:
         self.number, self.data, self.clock = number, data, saved.clock
         self.files = CaptureFiles(data, max_stamp(saved.clock.anchor_stamp, saved.clock.tick_ns))
-        self._saved, self._outlet, self._panel = saved, outlet, panel
+        self._saved, self._writer, self._panel = saved, writer, panel
         # Places in the log. All runs before `sent` stand as they were sent; those before `seen` have been sent once.
         self.sent, self._seen, self._examined = saved.sent, saved.seen, saved.examined
         self._seen_until = saved.seen_until
@@ -88,15 +90,21 @@ class Device:
         self.files.losses.clear()
 
     def advance(
-        self, moment: Moment, published: int, recall: Recall, extents: Mapping[int, late.Range], *, flush: bool
+        self,
+        snapshot: Snapshot,
+        watermark: int,
+        task_lookup: TaskLookup,
+        extents: Mapping[int, late.Range],
+        *,
+        flush: bool,
     ) -> Generator[None, None, bool]:
         """Send the next runs whose tasks are published, or with `flush` any. Returns whether there were some."""
-        host = moment.view.clock
-        published_ns = host.at(published or host.anchor_stamp)
+        host = snapshot.view.clock
+        published_ns = host.at(watermark or host.anchor_stamp)
         limit = LAST_STAMP if flush else self.clock.stamp_at(published_ns - self._tolerance_ns(published_ns))
         try:
             runs, end = self._next_runs(limit)
-            table = (yield from self._table(runs, moment, published, recall, extents)) if len(runs) else None
+            table = (yield from self._table(runs, snapshot, watermark, task_lookup, extents)) if len(runs) else None
         except SliceGone:
             return True
         if table is None:
@@ -104,12 +112,12 @@ class Device:
             return had_more
         is_new = runs.places >= self._seen
         new = table if is_new.all() else table[np.flatnonzero(is_new)]
-        yield from self._outlet.revise(table[np.flatnonzero(~is_new)])
-        yield from self._outlet.add(new)
+        yield from self._writer.revise(table[np.flatnonzero(~is_new)])
+        yield from self._writer.add(new)
         self.sent, self._seen = end, max(self._seen, end)
         self._seen_until = max(self._seen_until, int(runs.last.max()))
         if len(new):
-            self._panel.ask(lambda analyst: analyst.device_runs(new))
+            self._panel.ask(lambda analyzer: analyzer.device_runs(new))
         return True
 
     def _tolerance_ns(self, wall_ns: int) -> int:
@@ -131,25 +139,32 @@ class Device:
         return runs.where(runs.places >= self.sent), end
 
     def _table(
-        self, runs: Records, moment: Moment, published: int, recall: Recall, extents: Mapping[int, late.Range]
+        self,
+        runs: Records,
+        snapshot: Snapshot,
+        watermark: int,
+        task_lookup: TaskLookup,
+        extents: Mapping[int, late.Range],
     ) -> Generator[None, None, Table]:
-        view = moment.view
+        view = snapshot.view
         streams, task_ids = streams_and_tasks(runs, expanded=self._expanded)
         begins, ends = self.clock.wall_ns(runs.first), self.clock.wall_ns(runs.last)
         started, contexts = view.clock.stamps_at(begins), runs["request"].astype(np.int64)
-        batches = self._batches(moment, runs, streams, task_ids, started)
+        batches = self._batches(snapshot, runs, streams, task_ids, started)
         last_ns = int(begins.max())
-        latest = min(published, view.clock.stamp_at(last_ns + self._tolerance_ns(last_ns)))
+        latest = min(watermark, view.clock.stamp_at(last_ns + self._tolerance_ns(last_ns)))
         wanted = links.slots(streams, batches, task_ids, contexts)
-        tasks, rows = yield from recall.link(moment, self.number, wanted, started, extents, latest)
+        tasks, rows = yield from task_lookup.link(snapshot, self.number, wanted, started, extents, latest)
 
         has_context = contexts != NO_ID
         kinds = Choice(
-            list(range(2 * len(tasks.forms.values) + 2)), 2 * padded(tasks.forms.index + 1)[rows] + has_context
+            list(range(2 * len(tasks.templates.values) + 2)), 2 * padded(tasks.templates.index + 1)[rows] + has_context
         )
         kinds = kinds.compact()
-        sources = [None, *tasks.forms.values]
-        forms = [links.run_form(self.number, sources[kind // 2], has_context=bool(kind % 2)) for kind in kinds.values]
+        sources = [None, *tasks.templates.values]
+        templates = [
+            links.run_template(self.number, sources[kind // 2], has_context=bool(kind % 2)) for kind in kinds.values
+        ]
         columns: dict[str, Column] = {
             "time_ns": begins,
             "duration_ns": ends - begins,
@@ -164,11 +179,11 @@ class Device:
             "covers_contexts": padded(tasks.covers_contexts)[rows],
         }
         return Table(
-            "run", event_keys(runs.places, runs.last, self.number), Choice(forms, kinds.index), columns, measures
+            "run", event_keys(runs.places, runs.last, self.number), Choice(templates, kinds.index), columns, measures
         )
 
-    def _batches(self, moment: Moment, runs: Records, streams: Ints, task_ids: Ints, started: Ints) -> Ints:
-        view, batches = moment.view, np.zeros(len(runs), np.int64)
+    def _batches(self, snapshot: Snapshot, runs: Records, streams: Ints, task_ids: Ints, started: Ints) -> Ints:
+        view, batches = snapshot.view, np.zeros(len(runs), np.int64)
         if not view.traits.counts_flips:
             return batches
         new = runs.places >= self._examined

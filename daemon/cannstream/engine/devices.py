@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 
-from cannstream.analysis.runner import Panel
+from cannstream.analysis.runner import AnalyzerRunner
 from cannstream.associate import late
 from cannstream.associate.source import LAST_STAMP
 from cannstream.capture.device_log import READABLE_PLATFORMS
@@ -13,10 +13,10 @@ from cannstream.capture.devices import device_numbers, read_device_clock, read_d
 from cannstream.capture.folder import Folder
 from cannstream.capture.info import CaptureError, CaptureInfo, Clock
 from cannstream.capture.losses import Loss, SliceGone
-from cannstream.engine.capture_reader import Moment
+from cannstream.engine.capture_reader import Snapshot
 from cannstream.engine.device import Device
-from cannstream.engine.event_writer import Outlet
-from cannstream.engine.task_lookup import Recall
+from cannstream.engine.event_writer import EventWriter
+from cannstream.engine.task_lookup import TaskLookup
 from cannstream.errors import describe
 from cannstream.events.table import Table
 from cannstream.state.checkpoint import DeviceState
@@ -29,16 +29,21 @@ _SEARCH_SECONDS = 5.0
 
 class Devices:
     def __init__(
-        self, host_data: Folder, info: CaptureInfo, saved: Mapping[int, DeviceState], outlet: Outlet, panel: Panel
+        self,
+        host_data: Folder,
+        info: CaptureInfo,
+        saved: Mapping[int, DeviceState],
+        writer: EventWriter,
+        panel: AnalyzerRunner,
     ) -> None:
-        self._host_data, self._info, self._outlet, self._panel = host_data, info, outlet, panel
+        self._host_data, self._info, self._writer, self._panel = host_data, info, writer, panel
         self._saved = dict(saved)
         self._devices: dict[int, Device] = {}
-        self._recall = Recall(with_batches=info.counts_flips)
+        self._task_lookup = TaskLookup(with_batches=info.counts_flips)
         self._losses: list[Loss] = []
         self._next_look = self._next_search = 0.0
-        self._is_on = "run" in outlet.types and info.platform in READABLE_PLATFORMS
-        if "run" in outlet.types and not self._is_on:
+        self._is_on = "run" in writer.types and info.platform in READABLE_PLATFORMS
+        if "run" in writer.types and not self._is_on:
             _say_unreadable(info.platform)
 
     @property
@@ -46,7 +51,7 @@ class Devices:
         return [(device.sent, device.clock) for device in self._devices.values()]
 
     def rest(self) -> None:
-        self._recall = Recall(with_batches=self._info.counts_flips)
+        self._task_lookup = TaskLookup(with_batches=self._info.counts_flips)
         for device in self._devices.values():
             device.files.rest()
 
@@ -78,7 +83,7 @@ class Devices:
                         self._look_at(capture, number, host_clock, finished=finished)
             all_known = self._devices and not any(device.clock.estimated for device in self._devices.values())
             self._next_search = now + (_SEARCH_SECONDS if all_known else 0)
-        totals = self._outlet.totals
+        totals = self._writer.totals
         for number, device in self._devices.items():
             try:
                 for arrival in device.files.follow(now, finished=finished):
@@ -90,20 +95,20 @@ class Devices:
 
     def tasks_added(self, table: Table, clock: Clock) -> None:
         if self._is_on:
-            self._recall.remember(table)
+            self._task_lookup.remember(table)
             self._send_again_from(int(table.measures["stamp"][0]), clock)
 
     def tasks_changed(self, first: int, last: int, clock: Clock) -> None:
-        self._recall.forget(first, last)
+        self._task_lookup.forget(first, last)
         self._send_again_from(first, clock)
 
     def advance(
-        self, moment: Moment, published: int, extents: Mapping[int, late.Range], *, flush: bool
+        self, snapshot: Snapshot, watermark: int, extents: Mapping[int, late.Range], *, flush: bool
     ) -> Generator[None, None, bool]:
         """As `Device.advance`, once for each device."""
         waiting = [device for device in self._devices.values() if device.backlog_bytes()]
         try:
-            specs = list(moment.prefix.fetch("expand_stream_spec", 0, LAST_STAMP)) if self._devices else []
+            specs = list(snapshot.prefix.fetch("expand_stream_spec", 0, LAST_STAMP)) if self._devices else []
         except SliceGone:
             return True
         for device in self._devices.values():
@@ -111,13 +116,13 @@ class Devices:
                 device.set_expanded(bool(specs[-1]["expanded"][-1]))
         progressed = any(device.backlog_bytes() for device in self._devices.values() if device not in waiting)
         for device in waiting:
-            progressed |= yield from device.advance(moment, published, self._recall, extents, flush=flush)
+            progressed |= yield from device.advance(snapshot, watermark, self._task_lookup, extents, flush=flush)
         return progressed
 
     def _send_again_from(self, stamp: int, clock: Clock) -> None:
         for device in self._devices.values():
             if device.tasks_changed(stamp, clock):
-                self._recall.look_again()
+                self._task_lookup.look_again()
 
     @contextmanager
     def _capture(self) -> Iterator[Folder]:
@@ -135,7 +140,7 @@ class Devices:
                 self._panel.subject.cores[number] = (info.ai_cores, info.vector_cores)
                 if number not in self._devices:
                     saved = self._saved.get(number) or DeviceState(clock)
-                    self._devices[number] = Device(number, folder.enter("data"), saved, self._outlet, self._panel)
+                    self._devices[number] = Device(number, folder.enter("data"), saved, self._writer, self._panel)
                     for _ in self._devices[number].restore():
                         pass
                 self._devices[number].set_clock(clock)

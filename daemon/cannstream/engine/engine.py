@@ -8,16 +8,16 @@ from collections import defaultdict
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 
-from cannstream.analysis.analyzer import Status, Subject
-from cannstream.analysis.runner import Panel
+from cannstream.analysis.analyzer import CaptureFacts, Status
+from cannstream.analysis.runner import AnalyzerRunner
 from cannstream.capture.folder import Folder
 from cannstream.capture.index import Block
 from cannstream.capture.info import CaptureInfo, Clock
 from cannstream.capture.losses import FilledIn, Loss, Rewritten, deleted_unsent
-from cannstream.engine.capture_reader import Intake
+from cannstream.engine.capture_reader import CaptureReader
 from cannstream.engine.devices import Devices
-from cannstream.engine.event_writer import Delivery, Observer, Outlet
-from cannstream.engine.lifecycle import REWRITTEN, Announcer
+from cannstream.engine.event_writer import Delivery, EventWriter, Observer
+from cannstream.engine.lifecycle import REWRITTEN, CaptureLifecycle
 from cannstream.engine.publisher import Publisher
 from cannstream.state.checkpoint import Checkpoint
 
@@ -39,14 +39,14 @@ class Engine:
         self._window_scale = window_scale
         capture_id = saved.capture_id
         self._info, self._saved = info, saved
-        self._outlet = Outlet(delivery, saved, observe)
-        self._panel = Panel(self._outlet, Subject(capture_id, info.rank, info.level), saved.analyses)
-        if "run" in self._outlet.types:
-            self._outlet.types |= {"task"}
-        self._devices = Devices(data, info, saved.devices, self._outlet, self._panel)
-        self._intake = Intake(data, info, delivery.totals)
-        self.files = self._intake.files
-        self.announcer = Announcer(self._outlet, capture_id, saved.name, dict(saved.announced))
+        self._writer = EventWriter(delivery, saved, observe)
+        self._panel = AnalyzerRunner(self._writer, CaptureFacts(capture_id, info.rank, info.level), saved.analyses)
+        if "run" in self._writer.types:
+            self._writer.types |= {"task"}
+        self._devices = Devices(data, info, saved.devices, self._writer, self._panel)
+        self._capture_reader = CaptureReader(data, info, delivery.totals)
+        self.files = self._capture_reader.files
+        self.lifecycle = CaptureLifecycle(self._writer, capture_id, saved.name, dict(saved.announced))
         self._publisher: Publisher | None = None
         # True from a yield before the window takes any memory.
         self.in_large_window = False
@@ -56,18 +56,18 @@ class Engine:
         return self._publisher is not None
 
     @property
-    def published(self) -> int:
+    def watermark(self) -> int:
         """All events up to this stamp have been sent."""
-        return (self._publisher or self._saved.publishing).published
+        return (self._publisher or self._saved.publishing).watermark
 
     @property
     def clock(self) -> Clock:
-        return self._publisher.moment.view.clock if self._publisher else self._saved.reading.clock
+        return self._publisher.snapshot.view.clock if self._publisher else self._saved.reading.clock
 
     @property
     def has_news(self) -> bool:
         """Whether `catch_up` has anything to do, given the same clock."""
-        return self._intake.has_news or bool(self._publisher and self._publisher.redo)
+        return self._capture_reader.has_news or bool(self._publisher and self._publisher.redo)
 
     @property
     def progress(self) -> object:
@@ -75,11 +75,11 @@ class Engine:
         publisher = self._publisher
         if publisher is None:
             return None
-        prefix, said = publisher.moment.prefix, self.announcer.announced.copy()
+        prefix, said = publisher.snapshot.prefix, self.lifecycle.announced.copy()
         return (
             prefix.cursors,
             prefix.bookmarks,
-            publisher.published,
+            publisher.watermark,
             publisher.redo,
             said,
             self.clock,
@@ -87,12 +87,12 @@ class Engine:
         )
 
     def backlog_bytes(self) -> int:
-        return int(self.files.prefix().ahead_of(self.published)[2].sum()) + self._devices.backlog_bytes()
+        return int(self.files.prefix().ahead_of(self.watermark)[2].sum()) + self._devices.backlog_bytes()
 
     def rest(self) -> None:
         """Let go of all that only makes a busy capture faster."""
         self.files.rest()
-        self._running.moment.view.memory.clear()
+        self._running.snapshot.view.memory.clear()
         self._devices.rest()
 
     def close(self) -> None:
@@ -100,48 +100,48 @@ class Engine:
 
     def start(self) -> Iterator[None]:
         """Go back to the checkpoint. Comes before all else."""
-        moment = yield from self._intake.restore(self._saved.reading)
+        snapshot = yield from self._capture_reader.restore(self._saved.reading)
         self._publisher = Publisher(
-            self._outlet, self._panel, self._devices, self.files.losses, moment, self._saved.publishing
+            self._writer, self._panel, self._devices, self.files.losses, snapshot, self._saved.publishing
         )
 
     def read(self, now: float, *, finished: bool) -> Iterator[None]:
-        yield from self._intake.read(now, finished=finished)
+        yield from self._capture_reader.read(now, finished=finished)
         yield from self._devices.read(now, self.clock, finished=finished)
 
     def distrust_what_was_sent(self) -> None:
         """An earlier process may have sent events for all that has been read so far."""
-        self._running.unsure_until = max(self.files.newest_stamp, self.published)
+        self._running.unsure_until = max(self.files.newest_stamp, self.watermark)
 
     def catch_up(self, clock: Clock) -> Iterator[None]:
         """Take in what has been read, and revise the events that it changes."""
         publisher = self._running
-        self.announcer.began(self._info, clock)
+        self.lifecycle.began(self._info, clock)
         self.report_losses()
         if self.has_news or clock != self.clock:
-            moment = yield from self._intake.moment(clock)
-            yield from publisher.adopt(moment)
+            snapshot = yield from self._capture_reader.snapshot(clock)
+            yield from publisher.adopt(snapshot)
 
     def advance(self, limit: int, *, wait_for_names: bool = False) -> Generator[None, None, bool]:
         """As `Publisher.advance`. `limit` is at most the newest stamp that `catch_up` took in."""
-        published = self.published
-        self.in_large_window = self._running.moment.prefix.ahead_of(published)[2].sum() > _LARGE_WINDOW_BYTES
+        watermark = self.watermark
+        self.in_large_window = self._running.snapshot.prefix.ahead_of(watermark)[2].sum() > _LARGE_WINDOW_BYTES
         if self.in_large_window:
             yield
         advanced = yield from self._running.advance(limit, wait_for_names=wait_for_names, scale=self._window_scale)
         self.in_large_window = False
-        # A slice that this window found missing is now behind `published`, though it was never sent.
-        self._judge_deletions(published)
+        # A slice that this window found missing is now behind `watermark`, though it was never sent.
+        self._judge_deletions(watermark)
         return advanced
 
     def send_runs(self, *, flush: bool) -> Generator[None, None, bool]:
         """The next runs whose tasks are published, or with `flush` any. Returns whether there may be more."""
         publisher = self._running
-        return self._devices.advance(publisher.moment, publisher.published, self._intake.extents, flush=flush)
+        return self._devices.advance(publisher.snapshot, publisher.watermark, self._capture_reader.extents, flush=flush)
 
     def send_all(self, newest: int) -> Iterator[None]:
         """All host events up to a stamp that `catch_up` took in, and all runs."""
-        while self.published < newest:
+        while self.watermark < newest:
             yield from self.advance(newest)
             while (yield from self.send_runs(flush=False)):
                 yield
@@ -154,24 +154,24 @@ class Engine:
         return self._running.count_orphans(limit)
 
     def tick(self, quiet_seconds: float) -> None:
-        caught_up = not self.has_news and self.published >= self.files.newest_stamp and not self.files.doubting
-        status = Status(caught_up, self.clock.at(self.published or self.clock.anchor_stamp), quiet_seconds)
-        self._panel.ask(lambda analyst: analyst.tick(status))
+        caught_up = not self.has_news and self.watermark >= self.files.newest_stamp and not self.files.doubting
+        status = Status(caught_up, self.clock.at(self.watermark or self.clock.anchor_stamp), quiet_seconds)
+        self._panel.ask(lambda analyzer: analyzer.tick(status))
 
     def end(self, end_ns: int | None) -> None:
         """`end_ns` is from the end marker, if there is one."""
         self.report_losses()
-        self._panel.ask(lambda analyst: analyst.finish(clean=end_ns is not None))
-        last_ns = self.clock.at(self.published) if self.published else self.clock.anchor_ns
-        self.announcer.ended(last_ns if end_ns is None else end_ns, clean=end_ns is not None)
+        self._panel.ask(lambda analyzer: analyzer.finish(clean=end_ns is not None))
+        last_ns = self.clock.at(self.watermark) if self.watermark else self.clock.anchor_ns
+        self.lifecycle.ended(last_ns if end_ns is None else end_ns, clean=end_ns is not None)
 
     def checkpoint(self, finished: tuple[int, bool] | None = None) -> Checkpoint:
         """True once the sink has acknowledged all that it has been given so far."""
         if self._publisher is None:
             return self._saved
         self.report_losses()
-        reading = self._intake.reading(self._publisher.moment, self.published)
-        said = self.announcer.announced
+        reading = self._capture_reader.reading(self._publisher.snapshot, self.watermark)
+        said = self.lifecycle.announced
         return replace(
             self._saved,
             reading=reading,
@@ -183,20 +183,20 @@ class Engine:
         )
 
     def from_the_start(self, cause: Rewritten) -> Checkpoint:
-        self.announcer.withdraw_losses(self.clock)
+        self.lifecycle.withdraw_losses(self.clock)
         if not isinstance(cause, FilledIn):
             detail = f"{cause}, so events that were sent from it may no longer be in the capture."
-            self.announcer.lost(Loss("damaged", REWRITTEN, detail), self.clock)
+            self.lifecycle.lost(Loss("damaged", REWRITTEN, detail), self.clock)
         publishing = self._publisher.state() if self._publisher else self._saved.publishing
         now = replace(
-            self._saved, publishing=publishing, announced=self.announcer.announced, devices=self._devices.state()
+            self._saved, publishing=publishing, announced=self.lifecycle.announced, devices=self._devices.state()
         )
         return now.rewound(self._info)
 
     def report_losses(self) -> None:
-        self._judge_deletions(self.published)
+        self._judge_deletions(self.watermark)
         for loss in (*self.files.losses, *self._devices.losses()):
-            self.announcer.lost(loss, self.clock)
+            self.lifecycle.lost(loss, self.clock)
         self.files.losses.clear()
 
     @property
@@ -204,21 +204,21 @@ class Engine:
         assert self._publisher is not None
         return self._publisher
 
-    def _judge_deletions(self, published: int) -> None:
+    def _judge_deletions(self, watermark: int) -> None:
         """A deleted slice is a loss only if its events had not all been sent."""
         publisher = self._running
         for name, stream in self.files.streams.items():
             if not stream.deleted:
                 continue
-            cursor = publisher.moment.prefix.cursors.get(name)
+            cursor = publisher.snapshot.prefix.cursors.get(name)
             needed: dict[str, list[Block]] = defaultdict(list)
             for file, block in stream.deleted:
-                if block.last_stamp > published or cursor is None or block.end > cursor.end:
+                if block.last_stamp > watermark or cursor is None or block.end > cursor.end:
                     needed[file].append(block)
             last_stamp = max(block.last_stamp for _, block in stream.deleted)
             publisher.deleted_until = max(publisher.deleted_until, last_stamp)
             if name == "aging.compact.task_track":
-                self._intake.fold_flips(max(block.first_stamp for _, block in stream.deleted))
+                self._capture_reader.fold_flips(max(block.first_stamp for _, block in stream.deleted))
             stream.deleted.clear()
             for file, blocks in needed.items():
                 stamps = (min(block.first_stamp for block in blocks), max(block.last_stamp for block in blocks))

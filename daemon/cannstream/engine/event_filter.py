@@ -9,30 +9,30 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from cannstream.analysis.analyzer import Subject
+from cannstream.analysis.analyzer import CaptureFacts
 from cannstream.associate.links import OF_GRAPH, is_graph_task, operator_names
 from cannstream.engine.options import EventOptions
-from cannstream.engine.sampling import Sampler
-from cannstream.events.table import Form, Table, classified
+from cannstream.engine.sampling import StepSampler
+from cannstream.events.table import EventTemplate, Table, classified
 
 log = logging.getLogger(__name__)
 
 Flags = NDArray[np.bool_]
 
 # The other types are few, and `cluster` needs some of them whole.
-SIFTED_TYPES = frozenset(("task", "run", "api"))
+FILTERED_TYPES = frozenset(("task", "run", "api"))
 _STATE = "sampling"
 
 
-def is_rank_wanted(options: EventOptions, subject: Subject) -> bool:
+def is_rank_wanted(options: EventOptions, subject: CaptureFacts) -> bool:
     if options.only_ranks and subject.rank is None:
         log.warning("capture %s records no rank, so --only-ranks does not cut it", subject.capture_id)
         return True
     return not options.only_ranks or subject.rank in options.only_ranks
 
 
-class Sieve:
-    def __init__(self, options: EventOptions, subject: Subject, saved: Mapping[str, bytes]) -> None:
+class EventFilter:
+    def __init__(self, options: EventOptions, subject: CaptureFacts, saved: Mapping[str, bytes]) -> None:
         self._kinds, self._devices = options.only_kinds, options.only_devices
         patterns = "|".join(map(fnmatch.translate, options.only_operators))
         self._operators = re.compile(patterns, re.IGNORECASE) if patterns else None
@@ -57,7 +57,7 @@ class Sieve:
         """The rows that pass the filters."""
         if not self._filters or table.type == "api":
             return np.ones(len(table), bool)
-        return _by_form(table, self._filter_name, partial(self._matches, table.type))
+        return _by_template(table, self._filter_name, partial(self._matches, table.type))
 
     def sampled(self, table: Table) -> Flags:
         """The rows of the chosen steps. A graph's tasks are recorded once, and its runs in every step refer to them."""
@@ -67,14 +67,16 @@ class Sieve:
         if table.type == "api":
             return self._sampler.holds(times)
         if table.type == "task":
-            return self._sampler.holds(times) | _by_form(table, OF_GRAPH, lambda form: is_graph_task(form.fields))
+            return self._sampler.holds(times) | _by_template(
+                table, OF_GRAPH, lambda template: is_graph_task(template.fields)
+            )
         launched = table.measures["task_time_ns"]
         return self._sampler.holds(
-            np.where(_by_form(table, OF_GRAPH, lambda _: False) | (launched == 0), times, launched)
+            np.where(_by_template(table, OF_GRAPH, lambda _: False) | (launched == 0), times, launched)
         )
 
-    def _matches(self, event_type: str, form: Form) -> bool:
-        fields = form.fields
+    def _matches(self, event_type: str, template: EventTemplate) -> bool:
+        fields = template.fields
         if self._kinds and fields.get("kind") not in self._kinds:
             return False
         if self._devices and fields.get("device_id") not in self._devices:
@@ -83,15 +85,15 @@ class Sieve:
         return not self._operators or any(self._operators.match(name) for name in names if name)
 
 
-def _sampler(one_in: int, subject: Subject, saved: Mapping[str, bytes]) -> Sampler:
+def _sampler(one_in: int, subject: CaptureFacts, saved: Mapping[str, bytes]) -> StepSampler:
     try:
-        return Sampler(one_in, subject, saved.get(_STATE), saved.get("steps"))
+        return StepSampler(one_in, subject, saved.get(_STATE), saved.get("steps"))
     except Exception:
         log.warning("the saved state of sampling cannot be used, so it starts afresh")
-        return Sampler(one_in, subject, None, None)
+        return StepSampler(one_in, subject, None, None)
 
 
-def _by_form(table: Table, name: str, judge: Callable[[Form], bool]) -> Flags:
-    verdicts = classified(table.forms, name, judge)
+def _by_template(table: Table, name: str, judge: Callable[[EventTemplate], bool]) -> Flags:
+    verdicts = classified(table.templates, name, judge)
     flags: Flags = np.array(verdicts.values, bool)[verdicts.index]
     return flags

@@ -8,7 +8,7 @@ import orjson
 
 from cannstream.capture.info import CaptureInfo, Clock
 from cannstream.capture.losses import Loss
-from cannstream.engine.event_writer import Outlet
+from cannstream.engine.event_writer import EventWriter
 from cannstream.events.table import Fields, present
 
 log = logging.getLogger(__name__)
@@ -18,12 +18,12 @@ _REMEMBERED_LOSSES = 64
 _LOGGED_LOSSES = 20
 
 
-class Announcer:
+class CaptureLifecycle:
     """Says each thing once, and again only if it has changed."""
 
-    def __init__(self, outlet: Outlet, capture_id: str, name: str, announced: dict[str, int]) -> None:
+    def __init__(self, writer: EventWriter, capture_id: str, name: str, announced: dict[str, int]) -> None:
         self.announced = announced
-        self._outlet, self._capture_id, self._name = outlet, capture_id, name
+        self._writer, self._capture_id, self._name = writer, capture_id, name
         self._losses_logged = 0
 
     def began(self, info: CaptureInfo, clock: Clock) -> None:
@@ -49,8 +49,8 @@ class Announcer:
         fields = present(reason=loss.reason, detail=loss.detail, file=loss.file, bytes=loss.bytes, end_ns=end_ns)
         if not self._say(suffix, "lost", first_ns, fields):
             return
-        self._outlet.totals.losses[loss.reason] += is_new
-        self._outlet.totals.lost_bytes[loss.reason] += loss.new_bytes
+        self._writer.totals.losses[loss.reason] += is_new
+        self._writer.totals.lost_bytes[loss.reason] += loss.new_bytes
         if is_new and self._losses_logged < _LOGGED_LOSSES:
             self._losses_logged += 1
             more = " Further losses go to events and metrics only." * (self._losses_logged == _LOGGED_LOSSES)
@@ -73,13 +73,13 @@ class Announcer:
     def _withdraw(self, suffix: str, clock: Clock) -> None:
         with suppress(KeyError):
             del self.announced[suffix]
-            self._outlet.announce(suffix, {"time_ns": clock.anchor_ns, "retracted": True})
+            self._writer.announce(suffix, {"time_ns": clock.anchor_ns, "retracted": True})
 
     def _say(self, suffix: str, state: str, time_ns: int, more: Fields) -> bool:
         fields = {"time_ns": time_ns, "state": state, "capture_id": self._capture_id} | more
         checksum, before = zlib.crc32(orjson.dumps(fields)), self.announced.get(suffix)
         if checksum == before:
             return False
-        self._outlet.announce(suffix, fields, again=before is not None)
+        self._writer.announce(suffix, fields, again=before is not None)
         self.announced[suffix] = checksum
         return True

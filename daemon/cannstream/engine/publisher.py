@@ -1,8 +1,8 @@
 """Keeps what was sent for one capture equal to what its files say.
 
-All events up to the stamp `published` have been sent as `moment` gives them, but for the ranges in `redo`. That holds
+All events up to the stamp `watermark` have been sent as `snapshot` gives them, but for the ranges in `redo`. That holds
 at every yield, so a checkpoint may be taken at any of them. No event is kept: to revise a range, its events are worked
-out under the former moment and under the new one, and the difference is sent.
+out under the former snapshot and under the new one, and the difference is sent.
 """
 
 from collections.abc import Generator, Iterator
@@ -10,84 +10,90 @@ from dataclasses import replace
 
 import numpy as np
 
-from cannstream.analysis.runner import Panel
+from cannstream.analysis.runner import AnalyzerRunner
 from cannstream.associate import late, sequence
 from cannstream.associate.collectives import Collectives
 from cannstream.associate.evaluate import ACL_CALLS, Evaluation, Outcome
-from cannstream.associate.operator_cache import Memory
-from cannstream.associate.sequence import Counts, Ledger
+from cannstream.associate.operator_cache import OperatorCache
+from cannstream.associate.sequence import CollectiveCounts, Counts
 from cannstream.associate.source import LAST_STAMP
 from cannstream.capture.losses import Loss, SliceGone
 from cannstream.capture.records import ACL
 from cannstream.engine import windows
-from cannstream.engine.capture_reader import Moment
+from cannstream.engine.capture_reader import Snapshot
 from cannstream.engine.devices import Devices
-from cannstream.engine.event_writer import Outlet
+from cannstream.engine.event_writer import EventWriter
 from cannstream.events.compare import compare
 from cannstream.state.checkpoint import Publishing, Redo
 
 
 class Publisher:
     def __init__(
-        self, outlet: Outlet, panel: Panel, devices: Devices, losses: list[Loss], moment: Moment, saved: Publishing
+        self,
+        writer: EventWriter,
+        panel: AnalyzerRunner,
+        devices: Devices,
+        losses: list[Loss],
+        snapshot: Snapshot,
+        saved: Publishing,
     ) -> None:
-        self.moment, self.published, self.redo = moment, saved.published, saved.redo
+        self.snapshot, self.watermark, self.redo = snapshot, saved.watermark, saved.redo
         # The last stamp of any slice that the profiler has deleted.
         self.deleted_until = saved.deleted_until
         # Events up to this stamp were counted by an earlier reading of the capture.
         self.counted_until = saved.counted_until
-        # Up to this stamp, a process that crashed may have sent events under a moment that we know nothing of. So
+        # Up to this stamp, a process that crashed may have sent events under a snapshot that we know nothing of. So
         # there, all that a late record touches is sent again, and every id that it may have had is retracted.
         self.unsure_until = 0
         # Ranges whose details had no span when they were sent.
         self.suspected_orphans: list[late.Range] = []
-        self._outlet, self._panel, self._losses = outlet, panel, losses
+        self._writer, self._panel, self._losses = writer, panel, losses
         self._devices = devices
-        self._ledger, self._wants = saved.ledger(), saved.wants
-        self._former: tuple[Moment, Ledger] | None = None
+        self._ledger, self._unresolved = saved.ledger(), saved.unresolved
+        self._former: tuple[Snapshot, CollectiveCounts] | None = None
 
     def state(self) -> Publishing:
         ledger = self._ledger.copy()
         ledger.thin()
         marks = [(stamp, dict(counts)) for stamp, counts in zip(ledger.stamps, ledger.counts, strict=True)]
-        return Publishing(self.published, self.redo, marks, self._wants, self.deleted_until, self.counted_until)
+        return Publishing(self.watermark, self.redo, marks, self._unresolved, self.deleted_until, self.counted_until)
 
-    def adopt(self, moment: Moment) -> Iterator[None]:
-        """Move on to a later moment, and revise what it changes."""
+    def adopt(self, snapshot: Snapshot) -> Iterator[None]:
+        """Move on to a later snapshot, and revise what it changes."""
         yield from self._revise()
-        former, former_ledger = self.moment, self._ledger
-        if moment.changed_names:
-            # The caches are about to learn names that the former moment lacked.
-            former = replace(former, view=replace(former.view, memory=Memory()))
-        ranges = (yield from self._late_ranges(former, moment)) if self.published else []
-        ledger, shifted_from = yield from self._recount(former, moment, ranges)
-        if (flipped := moment.view.batches.first_difference(former.view.batches)) < LAST_STAMP:
-            self._devices.tasks_changed(flipped, flipped, moment.view.clock)
-        self._wants.forget_names(moment.changed_names)
-        self.moment, self._ledger, self._former = moment, ledger, (former, former_ledger)
-        self.redo = _with_collectives(ranges, shifted_from, self.published)
+        former, former_ledger = self.snapshot, self._ledger
+        if snapshot.changed_names:
+            # The caches are about to learn names that the former snapshot lacked.
+            former = replace(former, view=replace(former.view, memory=OperatorCache()))
+        ranges = (yield from self._late_ranges(former, snapshot)) if self.watermark else []
+        ledger, shifted_from = yield from self._recount(former, snapshot, ranges)
+        if (flipped := snapshot.view.batches.first_difference(former.view.batches)) < LAST_STAMP:
+            self._devices.tasks_changed(flipped, flipped, snapshot.view.clock)
+        self._unresolved.forget_names(snapshot.changed_names)
+        self.snapshot, self._ledger, self._former = snapshot, ledger, (former, former_ledger)
+        self.redo = _with_collectives(ranges, shifted_from, self.watermark)
         yield from self._revise()
 
     def advance(self, limit: int, *, wait_for_names: bool, scale: int) -> Generator[None, None, bool]:
         """Send the next window up to `limit`. Returns False if it was held back for names that may be on their way."""
-        view, after, counts = self.moment.view, self.published, self._ledger.counts[-1]
+        view, after, counts = self.snapshot.view, self.watermark, self._ledger.counts[-1]
 
         def work(after: int, until: int) -> tuple[Evaluation, Outcome, list[int], dict[str, int]]:
             evaluation = Evaluation(view, after, until)
-            outcome = evaluation.outcome(self._outlet.types, counts, surplus=after < self.unsure_until)
-            return evaluation, outcome, evaluation.collectives.groups, evaluation.scene.orphans()
+            outcome = evaluation.outcome(self._writer.types, counts, surplus=after < self.unsure_until)
+            return evaluation, outcome, evaluation.collectives.groups, evaluation.placement.orphans()
 
         if after < self.counted_until:
             limit = min(limit, self.counted_until)
-        until, (evaluation, outcome, groups, orphans) = windows.first_window(self.moment, after, limit, work, scale)
-        if wait_for_names and not self._wants.any_name and outcome.missing - self._wants.names.keys():
+        until, (evaluation, outcome, groups, orphans) = windows.first_window(self.snapshot, after, limit, work, scale)
+        if wait_for_names and not self._unresolved.any_name and outcome.missing - self._unresolved.names.keys():
             return False
         self._note(evaluation, outcome)
         del evaluation
         is_new = after >= self.counted_until
-        self._outlet.look_ahead(outcome.tables, unsure=after < self.unsure_until)
+        self._writer.look_ahead(outcome.tables, unsure=after < self.unsure_until)
         for table in outcome.tables.values():
-            yield from self._outlet.add(table) if is_new else self._outlet.revise(table)
+            yield from self._writer.add(table) if is_new else self._writer.revise(table)
         yield from self._retract_surplus(outcome)
         if is_new and any(orphans.values()):
             self.suspected_orphans = late.merged([*self.suspected_orphans, (after + 1, until)])
@@ -96,38 +102,41 @@ class Publisher:
             self._losses.append(Loss("limit", "groups", f"`seq` is kept for {sequence.MAX_GROUPS:,} groups at most."))
         self._ledger.mark(until, counts)
         self._ledger.thin()
-        self.published = until
+        self.watermark = until
         if "task" in outcome.tables:
             self._devices.tasks_added(outcome.tables["task"], view.clock)
-        self._panel.ask(lambda analyst: analyst.host_events(outcome.tables))
+        self._panel.ask(lambda analyzer: analyzer.host_events(outcome.tables))
         return True
 
     def count_orphans(self, limit: int) -> Iterator[None]:
         """Count the details up to `limit` that still have no span."""
-        moment = self.moment
+        snapshot = self.snapshot
         while self.suspected_orphans and self.suspected_orphans[0][0] <= limit:
             first, last = self.suspected_orphans[0]
             until, orphans = windows.first_window(
-                moment, first - 1, min(last, limit), lambda *ends: Evaluation(moment.view, *ends).scene.orphans()
+                snapshot,
+                first - 1,
+                min(last, limit),
+                lambda *ends: Evaluation(snapshot.view, *ends).placement.orphans(),
             )
-            self._outlet.totals.orphans.update(orphans)
+            self._writer.totals.orphans.update(orphans)
             self.suspected_orphans[:1] = [(until + 1, last)] if until < last else []
             yield
 
-    def _late_ranges(self, former: Moment, moment: Moment) -> Generator[None, None, list[late.Range]]:
-        old, new = former.view, moment.view
+    def _late_ranges(self, former: Snapshot, snapshot: Snapshot) -> Generator[None, None, list[late.Range]]:
+        old, new = former.view, snapshot.view
         ranges = [
-            *self._wants.named(moment.changed_names),
-            *self._wants.described(old.graphs, new.graphs, self.published),
+            *self._unresolved.named(snapshot.changed_names),
+            *self._unresolved.described(old.graphs, new.graphs, self.watermark),
             (0 if new.clock != old.clock else new.batches.first_difference(old.batches), LAST_STAMP),
         ]
-        types = self._outlet.types
+        types = self._writer.types
         api_levels = None if "api" in types else (ACL,) if ACL_CALLS in types else ()
         while True:
-            lateness = late.Lateness(moment.prefix, self.published, api_levels)
+            lateness = late.Lateness(snapshot.prefix, self.watermark, api_levels)
             try:
-                for tag, records in moment.prefix.changes_since(
-                    former.prefix, late.horizon(moment.prefix, self.published)
+                for tag, records in snapshot.prefix.changes_since(
+                    former.prefix, late.horizon(snapshot.prefix, self.watermark)
                 ):
                     lateness.note(tag, records)
                     yield
@@ -137,27 +146,27 @@ class Publisher:
             except SliceGone:
                 continue
             break
-        ranges = late.merged((max(first, 1), min(last, self.published)) for first, last in ranges)
+        ranges = late.merged((max(first, 1), min(last, self.watermark)) for first, last in ranges)
         if min([lateness.earliest, *(first for first, _ in ranges)]) <= self.deleted_until:
             detail = "Late records were for a time whose slices had been deleted, so its events may not be final."
             self._losses.append(Loss("deleted", "revisions", detail))
         return ranges
 
     def _recount(
-        self, former: Moment, moment: Moment, ranges: list[late.Range]
-    ) -> Generator[None, None, tuple[Ledger, int]]:
-        """The ledger as the new moment has it, and the first stamp from which `seq` may differ."""
+        self, former: Snapshot, snapshot: Snapshot, ranges: list[late.Range]
+    ) -> Generator[None, None, tuple[CollectiveCounts, int]]:
+        """The ledger as the new snapshot has it, and the first stamp from which `seq` may differ."""
         ledger, shifted_from = self._ledger.copy(), LAST_STAMP
 
         def both(after: int, until: int) -> tuple[int, Collectives, Collectives]:
             return (
                 after,
                 Evaluation(former.view, after, until).collectives,
-                Evaluation(moment.view, after, until).collectives,
+                Evaluation(snapshot.view, after, until).collectives,
             )
 
         for first, last in ranges:
-            for after, old, new in windows.each_window(moment, first - 1, last, both):
+            for after, old, new in windows.each_window(snapshot, first - 1, last, both):
                 if old.groups != new.groups or not np.array_equal(old.begins, new.begins):
                     ledger.shift(new.begins, new.groups, 1)
                     ledger.shift(old.begins, old.groups, -1)
@@ -168,26 +177,26 @@ class Publisher:
     def _revise(self) -> Iterator[None]:
         while self.redo:
             first, last, collectives_only = self.redo[0]
-            types = self._outlet.types & {"hccl_op"} if collectives_only else self._outlet.types
+            types = self._writer.types & {"hccl_op"} if collectives_only else self._writer.types
             until = (yield from self._revise_window(first - 1, last, types)) if types else last
             self.redo = [*([Redo(until + 1, last, collectives_only)] if until < last else []), *self.redo[1:]]
         self._former = None
 
     def _revise_window(self, after: int, limit: int, types: frozenset[str]) -> Generator[None, None, int]:
         unsure = after < self.unsure_until or self._former is None
-        sides = [(self.moment, self._ledger), *([self._former] if self._former else [])]
+        sides = [(self.snapshot, self._ledger), *([self._former] if self._former else [])]
         counts: list[Counts] = []
-        for moment, ledger in sides:
-            counts.append((yield from windows.counts_at(moment, ledger, after, self.deleted_until)))
+        for snapshot, ledger in sides:
+            counts.append((yield from windows.counts_at(snapshot, ledger, after, self.deleted_until)))
 
         def work(after: int, until: int) -> list[tuple[Evaluation, Outcome, list[int]]]:
-            evaluations = [Evaluation(moment.view, after, until) for moment, _ in sides]
+            evaluations = [Evaluation(snapshot.view, after, until) for snapshot, _ in sides]
             return [
                 (evaluation, evaluation.outcome(types, before, surplus=unsure), evaluation.collectives.groups)
                 for evaluation, before in zip(evaluations, counts, strict=True)
             ]
 
-        until, results = windows.first_window(self.moment, after, limit, work)
+        until, results = windows.first_window(self.snapshot, after, limit, work)
         new, old = results[0][1], results[-1][1]
         self._note(results[0][0], new)
         for (_, ledger), before, (_, _, groups) in zip(sides, counts, results, strict=True):
@@ -199,35 +208,35 @@ class Publisher:
             was, now = old.tables.get(event_type), new.tables.get(event_type)
             added, changed, kept, removed = compare(was, now)
             if event_type == "task" and (unsure or len(added) or len(changed) or len(removed)):
-                self._devices.tasks_changed(after + 1, until, self.moment.view.clock)
+                self._devices.tasks_changed(after + 1, until, self.snapshot.view.clock)
             if now:
                 if len(added):
                     late_tables[event_type] = now[added]
-                    yield from self._outlet.add(late_tables[event_type])
-                yield from self._outlet.revise(now[np.union1d(changed, kept) if unsure else changed])
+                    yield from self._writer.add(late_tables[event_type])
+                yield from self._writer.revise(now[np.union1d(changed, kept) if unsure else changed])
             if was:
-                yield from self._outlet.retract(event_type, was.keys[removed], was.numbers("time_ns")[removed])
+                yield from self._writer.retract(event_type, was.keys[removed], was.numbers("time_ns")[removed])
         yield from self._retract_surplus(new)
         if late_tables:
-            self._panel.ask(lambda analyst: analyst.late_events(late_tables))
+            self._panel.ask(lambda analyzer: analyzer.late_events(late_tables))
         return until
 
     def _retract_surplus(self, outcome: Outcome) -> Iterator[None]:
         for event_type, (keys, stamps) in outcome.surplus.items():
-            yield from self._outlet.retract(event_type, keys, self.moment.view.clock.wall_ns(stamps))
+            yield from self._writer.retract(event_type, keys, self.snapshot.view.clock.wall_ns(stamps))
 
     def _note(self, evaluation: Evaluation, outcome: Outcome) -> None:
         window = evaluation.window
-        self._wants.note_names(outcome.missing, (window.after + 1, window.until))
+        self._unresolved.note_names(outcome.missing, (window.after + 1, window.until))
         if outcome.outside_nodes:
-            self._wants.note_kernels(*outcome.outside_nodes, self.moment.view.graphs)
+            self._unresolved.note_kernels(*outcome.outside_nodes, self.snapshot.view.graphs)
         self._losses += [Loss("limit", subject, detail) for subject, detail in window.limits.items()]
 
 
-def _with_collectives(ranges: list[late.Range], shifted_from: int, published: int) -> list[Redo]:
+def _with_collectives(ranges: list[late.Range], shifted_from: int, watermark: int) -> list[Redo]:
     """The ranges, and between them those where only `seq` may have changed."""
     redo, covered_until = [], shifted_from - 1
-    for first, last in (*ranges, (published + 1, published)):
+    for first, last in (*ranges, (watermark + 1, watermark)):
         redo += [Redo(covered_until + 1, first - 1, True), Redo(first, last, False)]
         covered_until = max(covered_until, last)
     return [entry for entry in redo if entry.first <= entry.last]

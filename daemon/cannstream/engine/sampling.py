@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct, msgpack
 from numpy.typing import NDArray
 
-from cannstream.analysis.analyzer import Subject
+from cannstream.analysis.analyzer import CaptureFacts
 from cannstream.analysis.steps import Steps
 from cannstream.events.table import Ints, Table
 
@@ -29,8 +29,8 @@ class _State(Struct):
     time_ns: int = 0
 
 
-class Sampler:
-    def __init__(self, one_in: int, subject: Subject, saved: bytes | None, saved_steps: bytes | None) -> None:
+class StepSampler:
+    def __init__(self, one_in: int, subject: CaptureFacts, saved: bytes | None, saved_steps: bytes | None) -> None:
         """`saved_steps` lets sampling that is turned on in the middle of a capture count as its `step` events do."""
         self._one_in = one_in
         self._state = msgpack.decode(saved, type=_State) if saved else _State(saved_steps or b"")

@@ -12,7 +12,7 @@ from cannstream.associate.links import Tasks, slots
 from cannstream.associate.placement import only_tasks
 from cannstream.capture.records import Ints
 from cannstream.engine import windows
-from cannstream.engine.capture_reader import Moment
+from cannstream.engine.capture_reader import Snapshot
 from cannstream.events.table import Table
 
 _MAX_RECENT = 100_000
@@ -24,7 +24,7 @@ _QUEUE_NS = 10**9
 _NEARBY_NS = 10**7
 
 
-class Recall:
+class TaskLookup:
     def __init__(self, *, with_batches: bool) -> None:
         self._with_batches = with_batches
         self._recent: deque[Tasks] = deque()
@@ -55,10 +55,16 @@ class Recall:
         self._absent.clear()
 
     def link(
-        self, moment: Moment, device: int, wanted: Ints, started: Ints, extents: Mapping[int, late.Range], latest: int
+        self,
+        snapshot: Snapshot,
+        device: int,
+        wanted: Ints,
+        started: Ints,
+        extents: Mapping[int, late.Range],
+        latest: int,
     ) -> Generator[None, None, tuple[Tasks, Ints]]:
         """Tasks, and each run's row among them. No task after the stamp `latest` is looked for."""
-        tick_ns = moment.view.traits.tick_ns
+        tick_ns = snapshot.view.traits.tick_ns
         since = int(started.min()) - int(_QUEUE_NS / tick_ns)
         if sum(map(len, self._recalled)) > _MAX_RECALLED or len(self._absent) > _MAX_ABSENT:
             self._recalled, self._absent = [], set()
@@ -72,10 +78,10 @@ class Recall:
         stamps: list[Ints] = []
         for stream, own in by_stream(missing >> 32):
             if extent := extents.get(device << 16 | stream):
-                stamps += self._locate(moment, device << 16 | stream, missing[own], extent[0], min(extent[1], latest))
+                stamps += self._locate(snapshot, device << 16 | stream, missing[own], extent[0], min(extent[1], latest))
                 yield
         for first, last in _ranges(np.concatenate([missing[:0], *stamps]), int(_NEARBY_NS / tick_ns)):
-            for table in windows.each_window(moment, first - 1, last, lambda *ends: _task_table(moment, *ends)):
+            for table in windows.each_window(snapshot, first - 1, last, lambda *ends: _task_table(snapshot, *ends)):
                 found = Tasks.of(table, with_batches=self._with_batches) if table else None
                 if found and len(
                     own := np.flatnonzero(np.isin(found.slots >> 16, missing) & (found.devices == device))
@@ -87,9 +93,9 @@ class Recall:
         self._absent.update((device, record) for record in np.unique(wanted[~has_record] >> 16).tolist())
         return tasks, rows
 
-    def _locate(self, moment: Moment, stream: int, records: Ints, first: int, last: int) -> Iterator[Ints]:
+    def _locate(self, snapshot: Snapshot, stream: int, records: Ints, first: int, last: int) -> Iterator[Ints]:
         """The stamps of one stream's track records, looking back from `last` in longer and longer strides."""
-        view = moment.view
+        view = snapshot.view
         stride = int(_QUEUE_NS / view.traits.tick_ns)
         while len(records) and last >= first:
             found = []
@@ -106,8 +112,8 @@ class Recall:
             last, stride = last - stride - 1, stride * 4
 
 
-def _task_table(moment: Moment, after: int, until: int) -> Table | None:
-    return Evaluation(moment.view, after, until).outcome(("task",), Counter()).tables.get("task")
+def _task_table(snapshot: Snapshot, after: int, until: int) -> Table | None:
+    return Evaluation(snapshot.view, after, until).outcome(("task",), Counter()).tables.get("task")
 
 
 def _of_device(parts: list[Tasks], device: int) -> Tasks:

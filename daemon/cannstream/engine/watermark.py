@@ -13,7 +13,7 @@ def on_the_beat(moment: float) -> float:
     return moment + IDLE_BEAT_SECONDS - moment % IDLE_BEAT_SECONDS
 
 
-class Pace:
+class WatermarkPolicy:
     def __init__(self, settle_seconds: float, tick_ns: float) -> None:
         self._settle, self._tick_ns = settle_seconds, tick_ns
         self._patience = max(PATIENCE_SECONDS, settle_seconds)
@@ -36,7 +36,7 @@ class Pace:
             self._settled_on_sight = newest_stamp - int(max(self._settle - age, 0) * 1e9 / self._tick_ns)
         self._looked_at = now
 
-    def published(self, stamp: int) -> None:
+    def advanced_to(self, stamp: int) -> None:
         while self._history and self._history[0][1] <= stamp:
             self._history.popleft()
 
@@ -44,9 +44,9 @@ class Pace:
         """The stamp up to which nothing more is waited for."""
         return self._seen_by(now - self._patience)
 
-    def settled(self, now: float, open_span_begins: list[int], published: int) -> int:
+    def settled(self, now: float, open_span_begins: list[int], watermark: int) -> int:
         """The stamp up to which tasks look closed."""
-        given_up = max(self.overdue(now), published - 1)
+        given_up = max(self.overdue(now), watermark - 1)
         settled = max(self._seen_by(now - self._settle), self._settled_on_sight)
         return min([settled, *(begin for begin in open_span_begins if begin > given_up)])
 

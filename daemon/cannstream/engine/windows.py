@@ -7,10 +7,10 @@ from typing import TypeVar
 import numpy as np
 
 from cannstream.associate.evaluate import Evaluation
-from cannstream.associate.sequence import Counts, Ledger, bounded
+from cannstream.associate.sequence import CollectiveCounts, Counts, bounded
 from cannstream.associate.window import Overfull
 from cannstream.capture.losses import SliceGone
-from cannstream.engine.capture_reader import Moment
+from cannstream.engine.capture_reader import Snapshot
 
 T = TypeVar("T")
 
@@ -18,10 +18,10 @@ WINDOW_BYTES = 8 << 20
 
 
 def first_window(
-    moment: Moment, after: int, limit: int, work: Callable[[int, int], T], scale: int = 1
+    snapshot: Snapshot, after: int, limit: int, work: Callable[[int, int], T], scale: int = 1
 ) -> tuple[int, T]:
     """Do `work` on the first window of `(after, limit]`. Returns where that ends, and the result."""
-    _, lasts, sizes = moment.prefix.ahead_of(after)
+    _, lasts, sizes = snapshot.prefix.ahead_of(after)
     until, most = limit, scale * WINDOW_BYTES
     if sizes.sum() > most:
         order = np.argsort(lasts)
@@ -35,13 +35,15 @@ def first_window(
             continue
 
 
-def each_window(moment: Moment, after: int, limit: int, work: Callable[[int, int], T]) -> Iterator[T]:
+def each_window(snapshot: Snapshot, after: int, limit: int, work: Callable[[int, int], T]) -> Iterator[T]:
     while after < limit:
-        after, result = first_window(moment, after, limit, work)
+        after, result = first_window(snapshot, after, limit, work)
         yield result
 
 
-def counts_at(moment: Moment, ledger: Ledger, stamp: int, deleted_until: int) -> Generator[None, None, Counts]:
+def counts_at(
+    snapshot: Snapshot, ledger: CollectiveCounts, stamp: int, deleted_until: int
+) -> Generator[None, None, Counts]:
     """Each group's collectives up to a stamp, counted from the nearest mark across records that are still on disk."""
     if (counts := ledger.at(stamp)) is not None:
         return counts
@@ -49,9 +51,9 @@ def counts_at(moment: Moment, ledger: Ledger, stamp: int, deleted_until: int) ->
     backwards = deleted_until <= stamp and (earlier < deleted_until or later - stamp < stamp - earlier)
     between: Counts = Counter()
     for groups in each_window(
-        moment,
+        snapshot,
         *((stamp, later) if backwards else (earlier, stamp)),
-        lambda after, until: Evaluation(moment.view, after, until).collectives.groups,
+        lambda after, until: Evaluation(snapshot.view, after, until).collectives.groups,
     ):
         between.update(groups)
         yield

@@ -22,7 +22,7 @@ def compare(old: Table | None, new: Table | None) -> Difference:
     if old is None or new is None:
         return Difference(np.arange(len(new or ())), none, none, np.arange(len(old or ())))
     _, was, now = np.intersect1d(_as_text(old.keys), _as_text(new.keys), assume_unique=True, return_indices=True)
-    same = _equal(old.forms[was], new.forms[now])
+    same = _equal(old.templates[was], new.templates[now])
     for name, column in new.columns.items():
         former = old.columns[name]
         if isinstance(column, Choice) and isinstance(former, Choice):

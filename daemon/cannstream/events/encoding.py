@@ -1,7 +1,7 @@
 """Writes tables as JSON or MessagePack.
 
-Each form is encoded once, by the library, into the runs of bytes that lie between its slots. Each column is encoded in
-one call. An event is then a single join of bytes that already exist.
+Each template is encoded once, by the library, into the runs of bytes that lie between its slots. Each column is
+encoded in one call. An event is then a single join of bytes that already exist.
 """
 
 import secrets
@@ -17,7 +17,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from cannstream.events.table import KEY, VERSION, Choice, Fields, Form, Ints, Piece, Slot, Table
+from cannstream.events.table import KEY, VERSION, Choice, EventTemplate, Fields, Ints, SharedValue, Slot, Table
 
 T = TypeVar("T")
 # Each row's own bytes, which become Python objects only as they are needed.
@@ -27,7 +27,7 @@ Part = bytes | Choice[bytes] | Cells
 
 _ID_LETTERS = {"task": "t", "hccl_op": "h", "fusion_op": "f", "api": "a", "run": "r"}
 _KEY_DIGITS = 2 * KEY.itemsize
-# Stands for a slot while a form is encoded. It never leaves the process, so no user's text can imitate it.
+# Stands for a slot while a template is encoded. It never leaves the process, so no user's text can imitate it.
 _MARK = secrets.token_hex(15)
 _SMALL = 1 << 16
 _FEW = 32
@@ -35,8 +35,8 @@ _FEW = 32
 _MERGED_ROWS = 512
 _MAX_FUSED_BYTES = 256
 _CELLS_AT_ONCE = 1024
-_PARCEL_BYTES = 2 << 20
-# Long names must not fill the memory: with one table's templates, or with those that caches keep.
+_CHUNK_BYTES = 2 << 20
+# Long names must not fill the memory: with one table's encodings, or with those that caches keep.
 _MAX_TEMPLATE_BYTES = 32 << 20
 _MAX_KEPT_BYTES = 16 << 10
 
@@ -154,7 +154,7 @@ class MessagePack(Encoding):
 ENCODINGS = {encoding.name: encoding for encoding in (Json(), MessagePack())}
 
 
-class _Template(NamedTuple):
+class _EncodedTemplate(NamedTuple):
     runs: tuple[bytes, ...]
     size: int
 
@@ -186,30 +186,37 @@ class Encoder:
         parts = _fused(list(_merged(cells, len(table))), len(table))
         columns = [repeat(part) if isinstance(part, bytes) else _per_row(part) for part in parts]
         events = map(b"".join, zip(*columns, strict=False))
-        while parcel := list(islice(events, max(1, _PARCEL_BYTES // size))):
-            yield parcel
+        while chunk := list(islice(events, max(1, _CHUNK_BYTES // size))):
+            yield chunk
 
     def retractions(self, event_type: str, keys: NDArray[np.void], times: Ints, rev: int) -> Iterator[list[bytes]]:
-        forms = Choice([Form({"time_ns": Slot("time_ns"), "retracted": True})], np.zeros(len(keys), np.int64))
-        return self.table(Table(event_type, keys, forms, {"time_ns": times}), rev)
+        templates = Choice(
+            [EventTemplate({"time_ns": Slot("time_ns"), "retracted": True})], np.zeros(len(keys), np.int64)
+        )
+        return self.table(Table(event_type, keys, templates, {"time_ns": times}), rev)
 
     def _cells(self, table: Table, rev: int) -> tuple[list[Part], int]:
         """What each event is joined from, and about the size of the largest."""
-        encoding, forms = self._encoding, table.forms.compact()
-        templates = _within_limit(map(partial(self._template, tuple(table.columns)), forms.values), lambda t: t.size)
+        encoding, templates = self._encoding, table.templates.compact()
+        encodings = _within_limit(
+            map(partial(self._template, tuple(table.columns)), templates.values), lambda t: t.size
+        )
         before_id, after_id, common_count = self._head(table.type, rev)
         cells: list[Part] = [
-            _spread([encoding.open_map(common_count + len(form.fields)) for form in forms.values], forms.index),
+            _spread(
+                [encoding.open_map(common_count + len(template.fields)) for template in templates.values],
+                templates.index,
+            ),
             before_id,
             np.frombuffer(hexlify(table.keys.tobytes()), f"V{_KEY_DIGITS}"),
             after_id,
         ]
-        size = max(template.size for template in templates)
-        *leads, tails = zip(*(template.runs for template in templates), strict=True)
+        size = max(encoded.size for encoded in encodings)
+        *leads, tails = zip(*(encoded.runs for encoded in encodings), strict=True)
         for lead, column in zip(leads, table.columns.values(), strict=True):
             if not any(lead):
                 continue
-            has_slot = np.array(list(map(bool, lead)))[forms.index]
+            has_slot = np.array(list(map(bool, lead)))[templates.index]
             own: Part
             if isinstance(column, Choice):
                 pieces = column.compact()
@@ -220,8 +227,8 @@ class Encoder:
                 own = self._task_ids(column, has_slot)
             else:
                 own = self._numbers(cast(Ints, column), has_slot)
-            cells += [_spread(list(lead), forms.index), own]
-        return [*cells, _spread(list(tails), forms.index)], size
+            cells += [_spread(list(lead), templates.index), own]
+        return [*cells, _spread(list(tails), templates.index)], size
 
     def _numbers(self, column: Ints, has_slot: NDArray[np.bool_]) -> Part:
         filled_in = column if has_slot.all() else column[has_slot]
@@ -249,12 +256,12 @@ class Encoder:
         texts[~has_slot] = b""
         return texts
 
-    def _pieces(self, pieces: list[Piece]) -> list[bytes]:
+    def _pieces(self, pieces: list[SharedValue]) -> list[bytes]:
         name = self._encoding.name
         known = [piece.encoded for piece in pieces if piece.encoding == name and piece.encoded]
         return known if len(known) == len(pieces) else _within_limit(map(self._piece, pieces), len)
 
-    def _piece(self, piece: Piece) -> bytes:
+    def _piece(self, piece: SharedValue) -> bytes:
         if piece.encoded is None or piece.encoding != self._encoding.name:
             piece.encoded, piece.encoding = self._encoding.dump(piece.value), self._encoding.name
         return piece.encoded
@@ -270,14 +277,14 @@ class Encoder:
         )
         return before + self._name("id") + opening, closing + encoding.comma + after, len(first) + 1 + len(rest)
 
-    def _template(self, columns: tuple[str, ...], form: Form) -> _Template:
-        template: _Template | None = form.derived.get(self._encoding.name)
-        if template is None:
-            runs = self._encoding.runs(form.fields, columns)
-            template = _Template(tuple(runs), sum(map(len, runs)) + 400)
-            if template.size <= _MAX_KEPT_BYTES:
-                form.derived[self._encoding.name] = template
-        return template
+    def _template(self, columns: tuple[str, ...], template: EventTemplate) -> _EncodedTemplate:
+        encoded: _EncodedTemplate | None = template.derived.get(self._encoding.name)
+        if encoded is None:
+            runs = self._encoding.runs(template.fields, columns)
+            encoded = _EncodedTemplate(tuple(runs), sum(map(len, runs)) + 400)
+            if encoded.size <= _MAX_KEPT_BYTES:
+                template.derived[self._encoding.name] = encoded
+        return encoded
 
     def _name(self, name: str) -> bytes:
         return self._encoding.dump(name) + self._encoding.colon

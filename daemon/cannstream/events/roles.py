@@ -20,11 +20,11 @@ class Role(IntEnum):
 
 
 def roles(runs: Table) -> Ints:
-    forms = runs.forms.compact()
-    for form in forms.values:
-        if "role" not in form.derived:
-            form.derived["role"] = int(_role(form.fields))
-    each: Ints = np.array([form.derived["role"] for form in forms.values], np.int64)[forms.index]
+    templates = runs.templates.compact()
+    for template in templates.values:
+        if "role" not in template.derived:
+            template.derived["role"] = int(_role(template.fields))
+    each: Ints = np.array([template.derived["role"] for template in templates.values], np.int64)[templates.index]
     each[runs.measures["covers_contexts"] != 0] = Role.NOTHING
     return each
 

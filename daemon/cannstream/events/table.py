@@ -1,7 +1,7 @@
 """Many events of one type, in columns.
 
-A job repeats the same operators, so most of an event is the same as in thousands of others. That part is a `Form`,
-built and encoded once. What differs from one event to the next is a `Slot` in the form, filled from a column.
+A job repeats the same operators, so most of an event is the same as in thousands of others. That part is an
+`EventTemplate`, built and encoded once. What differs between events is a `Slot` in it, filled from a column.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -19,7 +19,7 @@ DEFAULT_TYPES = tuple(name for name in EVENT_TYPES if name != "api")
 Ints = NDArray[np.int64]
 Fields = dict[str, Any]
 T = TypeVar("T")
-Shared = TypeVar("Shared", "Form", "Piece")
+Shared = TypeVar("Shared", "EventTemplate", "SharedValue")
 Class = TypeVar("Class", bound=Hashable)
 
 # What an id is made of, after its capture and type. A record never changes, so neither does its key.
@@ -28,13 +28,13 @@ KEY = np.dtype([("place", ">u8"), ("check", ">u4"), ("number", ">u2")])
 
 @dataclass(frozen=True, slots=True)
 class Slot:
-    """Stands in a form for the value of the column with this name."""
+    """Stands in a template for the value of the column with this name."""
 
     column: str
 
 
 @dataclass(slots=True)
-class Form:
+class EventTemplate:
     """An event's fields, less the common ones. Slots appear in the order of their table's columns."""
 
     fields: Fields
@@ -43,7 +43,7 @@ class Form:
 
 
 @dataclass(slots=True)
-class Piece:
+class SharedValue:
     """A value that many events share, such as a list of tensors."""
 
     value: Any
@@ -87,16 +87,16 @@ def classified(column: Choice[Shared], name: str, classify: Callable[[Shared], C
 
 
 # Numbers, shared values, or the keys of task events, which stand for their ids.
-Column = Ints | Choice[Piece] | NDArray[np.void]
+Column = Ints | Choice[SharedValue] | NDArray[np.void]
 
 
 @dataclass(frozen=True, slots=True)
 class Table:
-    """Events of one type from one capture. A row's cell means nothing if its form has no slot for it."""
+    """Events of one type from one capture. A row's cell means nothing if its template has no slot for it."""
 
     type: str
     keys: NDArray[np.void]
-    forms: Choice[Form]
+    templates: Choice[EventTemplate]
     columns: dict[str, Column]
     # Figures for metrics that are not part of any event.
     measures: dict[str, Ints] = field(default_factory=dict)
@@ -107,14 +107,14 @@ class Table:
     def __getitem__(self, rows: Any) -> "Table":
         columns = {name: column[rows] for name, column in self.columns.items()}
         measures = {name: measure[rows] for name, measure in self.measures.items()}
-        return Table(self.type, self.keys[rows], self.forms[rows], columns, measures)
+        return Table(self.type, self.keys[rows], self.templates[rows], columns, measures)
 
     def numbers(self, name: str) -> Ints:
         column = self.columns[name]
         assert not isinstance(column, Choice)
         return cast(Ints, column)
 
-    def pieces(self, name: str) -> Choice[Piece]:
+    def pieces(self, name: str) -> Choice[SharedValue]:
         column = self.columns[name]
         assert isinstance(column, Choice)
         return column

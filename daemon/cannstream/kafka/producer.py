@@ -123,8 +123,8 @@ class Producer:
     async def _send(self, batch: Batch) -> BrokerError | None:
         parts = (
             Messages(
-                waiting.parcel.key,
-                [("type", waiting.parcel.type.encode()), *self._headers],
+                waiting.chunk.key,
+                [("type", waiting.chunk.type.encode()), *self._headers],
                 # A pack is made from the batch as planned, so it shrinks with a batch that was refused as too large.
                 [packing.pack(events, self._encoding)] if self._packs else events,
             )

@@ -3,7 +3,7 @@
 import time
 from typing import Protocol
 
-from cannstream.metrics.progress import Pulse
+from cannstream.metrics.progress import HealthState
 
 STALL_SECONDS = 60
 
@@ -20,14 +20,14 @@ class SinkFigures(Protocol):
 
 
 class Health:
-    def __init__(self, pulse: Pulse, sink_stats: SinkFigures) -> None:
-        self._pulse = pulse
+    def __init__(self, health_state: HealthState, sink_stats: SinkFigures) -> None:
+        self._health_state = health_state
         self._sink_stats = sink_stats
         self._started = time.monotonic()
 
     def turn_age(self) -> float:
         """Seconds since the last turn, or since the start for a daemon that has yet to turn."""
-        last_turn = self._pulse.last_turn
+        last_turn = self._health_state.last_turn
         return time.monotonic() - (self._started if last_turn is None else last_turn)
 
     def has_started(self) -> bool:
@@ -40,7 +40,7 @@ class Health:
         return [f"stalled: the main loop has not turned for {age:.0f} s"] if age >= STALL_SECONDS else []
 
     def why_not_ready(self) -> list[str]:
-        reasons = [*self.why_not_alive(), *self._pulse.problems.copy().values()]
+        reasons = [*self.why_not_alive(), *self._health_state.problems.copy().values()]
         if (problem := self._sink_stats.problem) is not None:
             reasons.append(problem)
         return reasons

@@ -38,7 +38,7 @@ class Backlog:
 
 
 @dataclass(slots=True)
-class Pulse:
+class HealthState:
     """What the health checks go by."""
 
     # `time.monotonic()` at the daemon's last turn. It turns at least once a second, also while it waits for the sink.

@@ -64,7 +64,7 @@ class CaptureMetrics:
             self.workload.observe_runs(table, self._timelines)
 
     def hear(self, event_type: str, fields: Fields, *, is_revision: bool) -> None:
-        """Count what an analyst has said."""
+        """Count what an analyzer has said."""
         if event_type == "step" and "duration_ns" in fields and not is_revision:
             self.workload.observe_step(fields["duration_ns"])
         elif event_type == "finding" and "rule" in fields:

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, MetricsHandler
 
 from cannstream.events.text import printable
 from cannstream.metrics.health import Health, SinkFigures
-from cannstream.metrics.progress import Pulse
+from cannstream.metrics.progress import HealthState
 from cannstream.metrics.systemd import notifying
 
 CLIENT_TIMEOUT_SECONDS = 10
@@ -25,9 +25,9 @@ class Metrics(Protocol):
 
 
 @contextmanager
-def serve(host: str, port: int, metrics: Metrics, pulse: Pulse, sink_stats: SinkFigures) -> Iterator[int]:
+def serve(host: str, port: int, metrics: Metrics, health_state: HealthState, sink_stats: SinkFigures) -> Iterator[int]:
     """Serve while the block runs, and give the port. Raises `OSError` if it cannot bind."""
-    health = metrics.health = Health(pulse, sink_stats)
+    health = metrics.health = Health(health_state, sink_stats)
     with serve_registry(host, port, metrics.registry, health) as bound:
         yield bound
 

@@ -1,4 +1,4 @@
-"""What a job did, counted from its events. Python runs once for each distinct form, and NumPy for the rows."""
+"""What a job did, counted from its events. Python runs once for each distinct template, and NumPy for the rows."""
 
 import threading
 from bisect import bisect_left
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from cannstream.events.roles import Role, roles
-from cannstream.events.table import Choice, Form, Piece, Table, classified
+from cannstream.events.table import Choice, EventTemplate, SharedValue, Table, classified
 from cannstream.metrics import catalog
 from cannstream.metrics.catalog import Spec
 from cannstream.metrics.devices import Timeline
@@ -34,13 +34,13 @@ def synchronizes(call: str) -> bool:
     return "Synchronize" in call or call.endswith("WithDevSync")
 
 
-def _task_sort(form: Form) -> Sort:
-    fields = form.fields
+def _task_sort(template: EventTemplate) -> Sort:
+    fields = template.fields
     op_type = fields["compute"].get("op_type", UNKNOWN) if "compute" in fields else None
     return fields.get("device_id", UNKNOWN), fields["kind"], fields.get("task_type", UNKNOWN), op_type, "hccl" in fields
 
 
-def _transfer_sort(piece: Piece) -> tuple[Key, int]:
+def _transfer_sort(piece: SharedValue) -> tuple[Key, int]:
     hccl = piece.value or {}
     return tuple(hccl.get(label, UNKNOWN) for label in ("group", "link", "transport")), hccl.get("bytes", 0)
 
@@ -89,7 +89,7 @@ class Workload:
 
     def observe_runs(self, table: Table, timelines: dict[int, Timeline]) -> None:
         """`timelines` are the capture's own, by device."""
-        device = table.forms.values[table.forms.index[0]].fields["device_id"]
+        device = table.templates.values[table.templates.index[0]].fields["device_id"]
         begins, lengths, each = table.numbers("time_ns"), np.maximum(table.numbers("duration_ns"), 0), roles(table)
         if device not in timelines and len(timelines) < MAX_DEVICES:
             timelines[device] = Timeline()
@@ -97,8 +97,8 @@ class Workload:
         is_work = (each != int(Role.NOTHING)) & (each != int(Role.PEER_WAIT))
         with self._lock:
             self._devices.add((str(device),), *(ns / NS_PER_SECOND for ns in growth))
-            for form, ns in table.forms[is_work].totals(lengths[is_work]):
-                key = (str(device), form.fields.get("kind", UNKNOWN), form.fields.get("op_type", UNKNOWN))
+            for template, ns in table.templates[is_work].totals(lengths[is_work]):
+                key = (str(device), template.fields.get("kind", UNKNOWN), template.fields.get("op_type", UNKNOWN))
                 self._runs.add(key, ns / NS_PER_SECOND)
 
     def observe_step(self, duration_ns: int) -> None:
@@ -119,7 +119,7 @@ class Workload:
                 yield spec, key, value
 
     def _count_tasks(self, table: Table) -> None:
-        sorts = classified(table.forms, "metrics", _task_sort)
+        sorts = classified(table.templates, "metrics", _task_sort)
         for (sort, tasks), (_, launches), (_, launch_ns) in zip(
             sorts.totals(),
             sorts.totals(table.measures["launches"]),
@@ -134,21 +134,23 @@ class Workload:
         if has_hccl.any():
             self._count_transfers(table.pieces("hccl")[has_hccl[sorts.index]])
 
-    def _count_transfers(self, steps: Choice[Piece]) -> None:
+    def _count_transfers(self, steps: Choice[SharedValue]) -> None:
         for (key, size), tasks in classified(steps, "metrics", _transfer_sort).totals():
             if size:
                 self._transfers.add(key, tasks, tasks * size)
 
     def _count_collectives(self, table: Table) -> None:
-        for form, collectives in table.forms.totals():
-            fields = form.fields
+        for template, collectives in table.templates.totals():
+            fields = template.fields
             key = (fields.get("group", UNKNOWN), fields.get("op_type", UNKNOWN))
             self._collectives.add(key, collectives, collectives * fields.get("bytes", 0))
 
     def _count_calls(self, table: Table) -> None:
         # A damaged span can end before it begins, and a counter may not fall.
         lengths = np.maximum(table.numbers("end_ns") - table.numbers("time_ns"), 0)
-        for (form, calls), (_, length_ns) in zip(table.forms.totals(), table.forms.totals(lengths), strict=True):
-            if form.fields["level"] == "acl":
-                call = form.fields.get("name", UNKNOWN)
+        for (template, calls), (_, length_ns) in zip(
+            table.templates.totals(), table.templates.totals(lengths), strict=True
+        ):
+            if template.fields["level"] == "acl":
+                call = template.fields.get("name", UNKNOWN)
                 self._calls.add((call, "true" if synchronizes(call) else "false"), calls, length_ns / NS_PER_SECOND)

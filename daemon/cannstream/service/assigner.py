@@ -4,13 +4,13 @@ import threading
 from collections import Counter
 from multiprocessing.connection import Connection
 
-from cannstream.service.assignment import Share
+from cannstream.service.assignment import Assignment
 
 # A capture that is gone may only have been renamed, and its worker may hold a checkpoint that is not yet saved.
 REMEMBERED_AFTER_GOING = 10_000
 
 
-class Dealer:
+class CaptureAssigner:
     """In the parent. A new capture goes to the worker with the fewest unfinished ones, and among equals by turns."""
 
     def __init__(self, workers: int) -> None:
@@ -49,7 +49,7 @@ class Dealer:
                 del self._gone[oldest], self._owners[oldest]
 
     def serve(self, line: Connection) -> None:
-        """Answer one worker's `Hand`, until the line is closed."""
+        """Answer one worker's `WorkerAssignment`, until the line is closed."""
         while True:
             match line.recv():
                 case "owner", token, busy, former:
@@ -60,7 +60,7 @@ class Dealer:
                     self.gone(token)
 
 
-class Hand(Share):
+class WorkerAssignment(Assignment):
     """In a worker."""
 
     alone = False

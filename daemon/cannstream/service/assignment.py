@@ -1,7 +1,7 @@
 """Which captures are this process's to read."""
 
 
-class Share:
+class Assignment:
     """All of them, unless a subclass says otherwise. A `token` names a capture's folder, and survives a rename."""
 
     # Whether this process speaks for what is nobody's: unreadable folders, and checkpoints whose captures are gone.

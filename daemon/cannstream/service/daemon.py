@@ -10,16 +10,16 @@ from cannstream.capture.discovery import Finder, Location, outermost
 from cannstream.engine.event_writer import Delivery
 from cannstream.engine.options import EventOptions
 from cannstream.errors import CommandError
-from cannstream.metrics.progress import Pulse, Totals
+from cannstream.metrics.progress import HealthState, Totals
 from cannstream.metrics.registry import Metrics
 from cannstream.service import allocation
-from cannstream.service.assignment import Share
+from cannstream.service.assignment import Assignment
 from cannstream.service.options import DaemonOptions
 from cannstream.service.session import Session
 from cannstream.service.watchlist import Watchlist
 from cannstream.sinks.base import Sink
 from cannstream.state.folder import StateFolder
-from cannstream.state.saver import Saver
+from cannstream.state.saver import CheckpointSaver
 
 log = logging.getLogger(__name__)
 
@@ -39,13 +39,13 @@ class Daemon:
         sink: Sink,
         *,
         state: StateFolder,
-        share: Share | None = None,
+        share: Assignment | None = None,
     ) -> None:
-        self._share = share = share or Share()
-        self.totals, self.pulse = Totals(), Pulse()
+        self._share = share = share or Assignment()
+        self.totals, self.health_state = Totals(), HealthState()
         self.metrics = Metrics(self.totals, sink.stats, events.labels)
         self._options, self._sink, self._state = options, sink, state
-        self._saver = Saver(state, sink, self.totals, self.pulse)
+        self._saver = CheckpointSaver(state, sink, self.totals, self.health_state)
         delivery = Delivery(events, sink, self.totals, state.revisions())
         self._watchlist = Watchlist(
             options, delivery, self.metrics, self._saver, state.keys() if share.leads else [], share=share
@@ -89,7 +89,7 @@ class Daemon:
                 raise CommandError(f"cannot watch {finder.root}: {problem}")
 
     async def _turn(self) -> None:
-        now = self.pulse.last_turn = time.monotonic()
+        now = self.health_state.last_turn = time.monotonic()
         if now >= self._next_search:
             self._search()
         self._watchlist.look(_CHORE_SECONDS)
@@ -103,14 +103,14 @@ class Daemon:
                 self._watchlist.serve(entry, Session.turn)
             else:
                 continue
-            self.pulse.last_turn = time.monotonic()
+            self.health_state.last_turn = time.monotonic()
             # Turns of dozing captures are brief, and without a pause between them their heartbeats leave together.
             if not session.dozing:
                 await asyncio.sleep(0)
         if tidying:
             self._tidied_when_quiet = self._is_quiet()
             self._next_tidy = now + _TIDY_SECONDS - now % _TIDY_SECONDS
-            self._watchlist.tidy(all_seen=not self.pulse.problems)
+            self._watchlist.tidy(all_seen=not self.health_state.problems)
             if self._tidied_when_quiet and self.totals.bytes_read != self._read_at_release:
                 self._read_at_release = self.totals.bytes_read
                 allocation.release()
@@ -164,12 +164,14 @@ class Daemon:
             self.totals.captures["unreadable"] += len(unreadable) - len(self._unreadable)
         self._unreadable = unreadable
         roots = {f"watch {at.root}": f"cannot watch {at.root}: {why}" for at, why in unreadable.items() if not at.parts}
-        self.pulse.problems = {topic: why for topic, why in self.pulse.problems.items() if topic == "state"} | roots
+        self.health_state.problems = {
+            topic: why for topic, why in self.health_state.problems.items() if topic == "state"
+        } | roots
 
     async def _drain(self) -> bool:
         """Send what is on disk for up to half the deadline, and wait for the sink for the rest."""
         began, seconds = time.monotonic(), self._options.drain_seconds
-        self.pulse.problems = self.pulse.problems | {"stop": "stopping"}
+        self.health_state.problems = self.health_state.problems | {"stop": "stopping"}
         for entry in self._watchlist.open.values():
             assert entry.session is not None
             entry.session.draining = True

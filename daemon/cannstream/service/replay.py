@@ -93,10 +93,10 @@ def replay_capture(location: Location, delivery: Delivery) -> Iterator[float]:
             with closing(engine):
                 for steps in (engine.start(), engine.read(0, finished=True), engine.catch_up(clock)):
                     yield from (0.0 for _ in steps)
-                size, done, published = engine.backlog_bytes() or 1, 0.0, 0
+                size, done, watermark = engine.backlog_bytes() or 1, 0.0, 0
                 for _ in engine.send_all(engine.files.newest_stamp):
-                    if published != engine.published:
-                        done, published = 1 - engine.backlog_bytes() / size, engine.published
+                    if watermark != engine.watermark:
+                        done, watermark = 1 - engine.backlog_bytes() / size, engine.watermark
                     yield done
                 engine.end(read_end_ns(host))
                 yield 1.0

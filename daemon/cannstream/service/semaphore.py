@@ -6,7 +6,7 @@ from itertools import islice
 PLACES = 2
 
 
-class Turnstile:
+class FairSemaphore:
     def __init__(self) -> None:
         self._queue: dict[object, None] = {}
 

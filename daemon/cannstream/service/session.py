@@ -12,11 +12,11 @@ from cannstream.capture.losses import GONE_BEFORE_ITS_END
 from cannstream.capture.slices import signature
 from cannstream.engine.engine import Engine
 from cannstream.engine.event_writer import Delivery
-from cannstream.engine.watermark import PATIENCE_SECONDS, Pace, on_the_beat
+from cannstream.engine.watermark import PATIENCE_SECONDS, WatermarkPolicy, on_the_beat
 from cannstream.metrics.progress import Backlog
 from cannstream.metrics.registry import CaptureMetrics
 from cannstream.service.options import DaemonOptions
-from cannstream.service.semaphore import Turnstile
+from cannstream.service.semaphore import FairSemaphore
 from cannstream.state.checkpoint import Checkpoint
 
 # How long events wait for `start_info` before they go out with estimated times.
@@ -52,13 +52,13 @@ class Session:
         delivery: Delivery,
         metrics: CaptureMetrics,
         options: DaemonOptions,
-        turnstile: Turnstile,
+        semaphore: FairSemaphore,
     ) -> None:
         """Closes `host` in `close`, unless this fails."""
         self._controls = _control_versions(host)
         self._host, self._data, self._info = host, host.enter("data"), info
         self._sink, self._metrics, self._options = delivery.sink, metrics, options
-        self._turnstile = turnstile
+        self._semaphore = semaphore
         self.engine = Engine(self._data, info, delivery, saved, metrics)
         self.due = self.last_served = self._opened = self._last_arrival = time.monotonic()
         # Set when the session has stopped by itself: with a `rest`, or because its folder was replaced or deleted.
@@ -71,7 +71,7 @@ class Session:
         # Set by the daemon: to have it stop when it is idle, and to have it send all it has without waiting.
         self.make_room = self.draining = False
         self._clock = saved.reading.clock
-        self._pace = Pace(options.settle_ms / 1000, info.tick_ns)
+        self._policy = WatermarkPolicy(options.settle_ms / 1000, info.tick_ns)
         self._work = self._live()
         self._reading: Iterator[None] | None = None
         self._finished = False
@@ -91,7 +91,7 @@ class Session:
 
     def close(self) -> None:
         self._metrics.backlog = Backlog()
-        self._turnstile.leave(self)
+        self._semaphore.leave(self)
         self.engine.close()
         self._data.close()
         self._host.close()
@@ -117,12 +117,12 @@ class Session:
 
     def update_backlog(self) -> None:
         if not (self.dozing and self._metrics.backlog == Backlog()):
-            self._metrics.backlog = Backlog(self._pace.lag(time.monotonic()), self.engine.backlog_bytes())
+            self._metrics.backlog = Backlog(self._policy.lag(time.monotonic()), self.engine.backlog_bytes())
 
     def _may_go_on(self) -> bool:
         if self.engine.in_large_window:
-            return self._turnstile.admits(self)
-        self._turnstile.leave(self)
+            return self._semaphore.admits(self)
+        self._semaphore.leave(self)
         return True
 
     def _live(self) -> Iterator[float | None]:
@@ -157,31 +157,31 @@ class Session:
                 continue
             newest, had_news = engine.files.newest_stamp, engine.has_news
             if had_news and self._end_ns is None:
-                engine.announcer.withdraw_end(self._clock)
+                engine.lifecycle.withdraw_end(self._clock)
             names_before = engine.files.dictionaries.bookmarks.copy()
             yield from engine.catch_up(self._clock)
-            overdue = min(self._pace.overdue(now), newest)
-            settled = min(self._pace.settled(now, engine.files.open_span_begins(), engine.published), newest)
+            overdue = min(self._policy.overdue(now), newest)
+            settled = min(self._policy.settled(now, engine.files.open_span_begins(), engine.watermark), newest)
             progressed = False
-            if not engine.files.doubting and overdue > engine.published:
+            if not engine.files.doubting and overdue > engine.watermark:
                 progressed = yield from engine.advance(overdue)
-            elif not engine.files.doubting and settled > engine.published >= held_until:
+            elif not engine.files.doubting and settled > engine.watermark >= held_until:
                 progressed = yield from engine.advance(settled, wait_for_names=True)
                 held_until = 0 if progressed else settled
-            self._pace.published(engine.published)
-            host_is_done = engine.published >= newest and self.quiet_seconds > _HOST_QUIET_SECONDS
+            self._policy.advanced_to(engine.watermark)
+            host_is_done = engine.watermark >= newest and self.quiet_seconds > _HOST_QUIET_SECONDS
             more_runs = yield from engine.send_runs(flush=host_is_done)
             if now >= judged_at + ORPHAN_SECONDS:
                 yield from engine.count_orphans(judged_next)
-                judged_at, judged_next = now, engine.published
+                judged_at, judged_next = now, engine.watermark
             if now >= ticked_at + 0.9:
                 ticked_at = now
                 engine.tick(self.quiet_seconds)
-            self.idle = engine.published >= newest and not had_news
+            self.idle = engine.watermark >= newest and not had_news
             if self.idle and not more_runs and self.quiet_seconds > 2 * PATIENCE_SECONDS:
                 yield from self._doze()
             else:
-                yield None if more_runs or (progressed and engine.published < settled) else self._pause()
+                yield None if more_runs or (progressed and engine.watermark < settled) else self._pause()
                 yield from self._read()
             if engine.files.dictionaries.bookmarks != names_before:
                 held_until = 0
@@ -225,7 +225,9 @@ class Session:
             return True
         self._reading = None
         files, self._read_at = self.engine.files, self._reading_since
-        self._pace.saw(self._read_at, files.newest_stamp, time.time() - (now - self._read_at) - files.written_ns / 1e9)
+        self._policy.saw(
+            self._read_at, files.newest_stamp, time.time() - (now - self._read_at) - files.written_ns / 1e9
+        )
         return False
 
     def _look_at_controls(self) -> bool:
@@ -252,7 +254,7 @@ class Session:
         newest = engine.files.newest_stamp
         yield from engine.catch_up(self._clock)
         yield from engine.send_all(newest)
-        self._pace.published(engine.published)
+        self._policy.advanced_to(engine.watermark)
         if over:
             engine.end(self._end_ns)
         if as_of is not None:

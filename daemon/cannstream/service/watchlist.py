@@ -20,19 +20,19 @@ from cannstream.capture.folder import Folder
 from cannstream.capture.info import CaptureError, CaptureInfo, read_clock, read_info
 from cannstream.capture.losses import GONE_BEFORE_ITS_END, Rewritten
 from cannstream.capture.slices import signature
-from cannstream.engine.event_writer import Delivery, Outlet
-from cannstream.engine.lifecycle import Announcer
+from cannstream.engine.event_writer import Delivery, EventWriter
+from cannstream.engine.lifecycle import CaptureLifecycle
 from cannstream.engine.watermark import IDLE_BEAT_SECONDS, on_the_beat
 from cannstream.errors import describe
 from cannstream.metrics.registry import Metrics
-from cannstream.service.assignment import Share
+from cannstream.service.assignment import Assignment
 from cannstream.service.options import DaemonOptions
 from cannstream.service.ownership import identified
-from cannstream.service.semaphore import Turnstile
+from cannstream.service.semaphore import FairSemaphore
 from cannstream.service.session import Rest, Session
 from cannstream.sinks.base import SinkError
 from cannstream.state.checkpoint import Checkpoint, controls_digest
-from cannstream.state.saver import Saver
+from cannstream.state.saver import CheckpointSaver
 
 log = logging.getLogger(__name__)
 
@@ -80,10 +80,10 @@ class Watchlist:
         options: DaemonOptions,
         delivery: Delivery,
         metrics: Metrics,
-        saver: Saver,
+        saver: CheckpointSaver,
         saved_keys: list[str],
         *,
-        share: Share,
+        share: Assignment,
     ) -> None:
         self._share = share
         self.open: dict[str, Entry] = {}
@@ -91,7 +91,7 @@ class Watchlist:
         self._entries: dict[Location, Entry] = {}
         self._states: Counter[str] = delivery.totals.captures
         self._looks: list[tuple[float, int, Entry]] = []
-        self._serial, self._turnstile = count(), Turnstile()
+        self._serial, self._semaphore = count(), FairSemaphore()
         self._claims: Counter[str] = Counter()
         self._unclaimed = dict.fromkeys(saved_keys, time.monotonic() + _KEEP_AFTER_GOING_SECONDS)
         self._expiring: dict[str, float] = {}
@@ -177,10 +177,13 @@ class Watchlist:
         # A capture made again under the same name has the same id, and speaks for itself.
         others = (entry.capture_id for entry in self._entries.values())
         if saved and "began" in saved.announced and "ended" not in saved.announced and saved.capture_id not in others:
-            outlet = Outlet(self._delivery, saved, None)
-            announcer, clock = Announcer(outlet, saved.capture_id, saved.name, saved.announced), saved.reading.clock
-            announcer.lost(GONE_BEFORE_ITS_END, clock)
-            announcer.ended(clock.at(saved.publishing.published or clock.anchor_stamp), clean=False)
+            writer = EventWriter(self._delivery, saved, None)
+            lifecycle, clock = (
+                CaptureLifecycle(writer, saved.capture_id, saved.name, saved.announced),
+                saved.reading.clock,
+            )
+            lifecycle.lost(GONE_BEFORE_ITS_END, clock)
+            lifecycle.ended(clock.at(saved.publishing.watermark or clock.anchor_stamp), clean=False)
         self._saver.offer(key, None)
 
     def _has_moved(self, entry: Entry) -> bool:
@@ -249,7 +252,7 @@ class Watchlist:
         entry.capture_id = saved.capture_id
         metrics = self._metrics.open_capture(entry.capture_id, saved.name, labels)
         self._expiring[entry.capture_id] = time.monotonic() + self._options.metrics_expiry_seconds
-        entry.session = Session(host, info, saved, self._delivery, metrics, self._options, self._turnstile)
+        entry.session = Session(host, info, saved, self._delivery, metrics, self._options, self._semaphore)
         entry.saved_at = time.monotonic()
         self.open[key] = entry
         if entry.problem is None:

@@ -12,11 +12,11 @@ from cannstream.engine.options import EventOptions
 from cannstream.metrics.health import Health
 from cannstream.metrics.progress import Totals
 from cannstream.service import replay as replaying
-from cannstream.service.assigner import Dealer, Hand
+from cannstream.service.assigner import CaptureAssigner, WorkerAssignment
 from cannstream.service.daemon import Daemon
 from cannstream.service.options import DaemonOptions
-from cannstream.service.worker_metrics import CrewHealth, CrewMetrics, answer_scrapes
-from cannstream.service.worker_pool import Crew, Report, in_background
+from cannstream.service.worker_metrics import PoolHealth, PoolMetrics, answer_scrapes
+from cannstream.service.worker_pool import Report, WorkerPool, in_background
 from cannstream.sinks.base import Sink
 from cannstream.state.folder import StateFolder
 
@@ -37,20 +37,20 @@ def run(
 
     async def work(number: int, report: Report, stop: asyncio.Event) -> None:
         state.write_as_worker(number)
-        daemon = Daemon(options, events, sink, state=state, share=Hand(number, deals[number][1]))
-        report.totals, report.pulse = daemon.totals, daemon.pulse
+        daemon = Daemon(options, events, sink, state=state, share=WorkerAssignment(number, deals[number][1]))
+        report.totals, report.health_state = daemon.totals, daemon.health_state
         in_background(answer_scrapes, scrapes[number][1], daemon.metrics)
         await daemon.run(stop)
 
-    with Crew(count, sink, work) as crew:
-        dealer, health = Dealer(count), CrewHealth(crew)
-        metrics = CrewMetrics([ours for ours, _ in scrapes], health, events.labels)
+    with WorkerPool(count, sink, work) as pool:
+        assigner, health = CaptureAssigner(count), PoolHealth(pool)
+        metrics = PoolMetrics([ours for ours, _ in scrapes], health, events.labels)
         for number in range(count):
-            in_background(dealer.serve, deals[number][0])
+            in_background(assigner.serve, deals[number][0])
             in_background(metrics.hear, number)
         with listening(metrics.registry, health):
-            crew.run(options.drain_seconds + _CLOSING_SECONDS, endless=True)
-        return crew.add_up(Totals())
+            pool.run(options.drain_seconds + _CLOSING_SECONDS, endless=True)
+        return pool.add_up(Totals())
 
 
 def replay(
@@ -76,13 +76,13 @@ def replay(
         with suppress(asyncio.CancelledError):
             report.failures = await sending
 
-    with Crew(count, sink, work) as crew, progress as on_progress:
+    with WorkerPool(count, sink, work) as pool, progress as on_progress:
 
         def on_news() -> None:
-            crew.add_up(totals)
-            on_progress(sum(report.done for report in crew.reports) / count)
+            pool.add_up(totals)
+            on_progress(sum(report.done for report in pool.reports) / count)
 
-        crew.run(_CLOSING_SECONDS, endless=False, on_news=on_news)
-    if crew.stopped_at is None:
-        replaying.complain([*failures, *(line for report in crew.reports for line in report.failures)], totals)
-    return crew.stopped_at is None
+        pool.run(_CLOSING_SECONDS, endless=False, on_news=on_news)
+    if pool.stopped_at is None:
+        replaying.complain([*failures, *(line for report in pool.reports for line in report.failures)], totals)
+    return pool.stopped_at is None

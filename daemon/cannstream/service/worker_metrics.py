@@ -13,7 +13,7 @@ from cannstream.metrics import catalog
 from cannstream.metrics.health import STALL_SECONDS, Health
 from cannstream.metrics.merge import Merger
 from cannstream.metrics.registry import Metrics
-from cannstream.service.worker_pool import Crew
+from cannstream.service.worker_pool import WorkerPool
 
 SILENT_SECONDS = 5.0
 _SCRAPE_SECONDS = 3.0
@@ -26,9 +26,9 @@ def answer_scrapes(line: Connection, metrics: Metrics) -> None:
         line.send(list(metrics.collect()))
 
 
-class CrewHealth(Health):
-    def __init__(self, crew: Crew) -> None:
-        self._crew = crew
+class PoolHealth(Health):
+    def __init__(self, pool: WorkerPool) -> None:
+        self._pool = pool
         self._started = time.monotonic()
 
     def turn_age(self) -> float:
@@ -43,10 +43,10 @@ class CrewHealth(Health):
 
     def why_not_ready(self) -> list[str]:
         reasons = self.why_not_alive()
-        if self._crew.stopped_at is not None:
+        if self._pool.stopped_at is not None:
             reasons.append("stopping")
-        for number, report in enumerate(self._crew.reports):
-            reasons += report.pulse.problems.values()
+        for number, report in enumerate(self._pool.reports):
+            reasons += report.health_state.problems.values()
             if report.sink_problem is not None:
                 reasons.append(report.sink_problem)
             if (silence := time.monotonic() - report.sent_at) >= SILENT_SECONDS:
@@ -54,10 +54,10 @@ class CrewHealth(Health):
         return list(dict.fromkeys(reasons))
 
     def _turn_ages(self) -> list[float]:
-        return [time.monotonic() - (report.pulse.last_turn or self._started) for report in self._crew.reports]
+        return [time.monotonic() - (report.health_state.last_turn or self._started) for report in self._pool.reports]
 
 
-class CrewMetrics(Collector):
+class PoolMetrics(Collector):
     def __init__(self, lines: Sequence[Connection], health: Health, labels: dict[str, str]) -> None:
         self._lines, self._health, self._labels = lines, health, labels
         self._lock = threading.Lock()

@@ -17,7 +17,7 @@ from typing import Self
 import uvloop
 
 from cannstream.errors import CommandError
-from cannstream.metrics.progress import Pulse, Totals
+from cannstream.metrics.progress import HealthState, Totals
 from cannstream.sinks.base import Sink, SinkError
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Report:
     """What a worker tells the parent, a few times a second and at its end."""
 
     totals: Totals = field(default_factory=Totals)
-    pulse: Pulse = field(default_factory=Pulse)
+    health_state: HealthState = field(default_factory=HealthState)
     sink_problem: str | None = None
     sent_at: float = field(default_factory=time.monotonic)
     # For `replay`: the share of its work that is done, and a line for each capture that it could not read.
@@ -56,7 +56,7 @@ def in_background(function: Callable[..., None], *arguments: object) -> None:
     threading.Thread(target=run, daemon=True).start()
 
 
-class Crew:
+class WorkerPool:
     """Enter it in the main thread, before any other thread or an event loop exists, since it forks.
 
     Each worker gets its own copy of `sink`, which must not have been started. They begin their work at `run`.

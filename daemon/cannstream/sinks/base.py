@@ -1,7 +1,7 @@
 """What the pipeline asks of every sink.
 
-A sink takes parcels in order and acknowledges them in order, so one number says how much is safe. It never gives up on
-a parcel because of an outage: it stays `full`, and the pipeline stops reading.
+A sink takes chunks in order and acknowledges them in order, so one number says how much is safe. It never gives up on
+a chunk because of an outage: it stays `full`, and the pipeline stops reading.
 """
 
 from abc import ABC, abstractmethod
@@ -27,14 +27,14 @@ class Oversize:
 
 
 @dataclass(frozen=True, slots=True)
-class Parcel:
+class Chunk:
     """Encoded events of one type from one capture. JSON events have no line end."""
 
     type: str
     key: bytes
     events: list[bytes]
-    # Gives what to send in place of an event that is too large. This parcel is acknowledged only once that is.
-    on_oversize: "Callable[[Oversize], Parcel | None] | None" = None
+    # Gives what to send in place of an event that is too large. This chunk is acknowledged only once that is.
+    on_oversize: "Callable[[Oversize], Chunk | None] | None" = None
     # A Kafka topic, in place of the sink's own.
     topic: str | None = None
 
@@ -58,7 +58,7 @@ class Sink(ABC):
         self.sent = 0
         # Parcels delivered, counted from the first with no gap.
         self.acknowledged = 0
-        # Called with the seconds from `send` to the acknowledgement, for each parcel.
+        # Called with the seconds from `send` to the acknowledgement, for each chunk.
         self.on_acknowledged: Callable[[float], None] = lambda seconds: None
 
     @abstractmethod
@@ -66,13 +66,13 @@ class Sink(ABC):
         """Begin delivering in the background. Does not wait for a broker."""
 
     @abstractmethod
-    def send(self, parcel: Parcel) -> None:
-        """Queue a parcel and add one to `sent`. Never blocks; raises `SinkError` once the sink has failed for good."""
+    def send(self, chunk: Chunk) -> None:
+        """Queue a chunk and add one to `sent`. Never blocks; raises `SinkError` once the sink has failed for good."""
 
     @property
     @abstractmethod
     def full(self) -> bool:
-        """Whether the caller should wait for `room` before it makes more parcels."""
+        """Whether the caller should wait for `room` before it makes more chunks."""
 
     @abstractmethod
     async def room(self) -> None:

@@ -14,7 +14,7 @@ from cannstream.kafka.connection import BrokerError, KafkaOptions, parse_address
 from cannstream.sinks.base import Sink, SinkError
 from cannstream.sinks.stream import StreamSink
 from cannstream.sinks.tail import ForeignFile, mend
-from cannstream.sinks.write_lock import Baton
+from cannstream.sinks.write_lock import WriteLock
 
 log = logging.getLogger(__name__)
 
@@ -35,17 +35,17 @@ def open_sink(target: str, encoding: str, *, append: bool, kafka: KafkaOptions, 
         raise SinkError(f"{target!r} is not a sink; {_CHOICES}")
     to_stdout = target in ("-", "/dev/stdout")
     name = "standard output" if to_stdout else repr(target)
-    baton = Baton() if shared else None
+    write_lock = WriteLock() if shared else None
     try:
         if to_stdout:
-            return StreamSink(name, os.dup(1), encoding, baton=baton)
+            return StreamSink(name, os.dup(1), encoding, write_lock=write_lock)
         path = Path(os.path.expanduser(target))
         if path.is_fifo():
             # Workers share one descriptor, or the first to finish could end the reader before the last had begun.
             opener = partial(os.open, path, os.O_WRONLY)
-            return StreamSink(name, opener() if shared else opener, encoding, baton=baton)
+            return StreamSink(name, opener() if shared else opener, encoding, write_lock=write_lock)
         successor = partial(_successor, path.absolute(), encoding, shared) if append else None
-        return StreamSink(name, _open_file(path, encoding, append), encoding, successor, baton=baton)
+        return StreamSink(name, _open_file(path, encoding, append), encoding, successor, write_lock=write_lock)
     except OSError as error:
         raise SinkError(f"cannot write to {name}: {error.strerror}") from None
     except ForeignFile as error:

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 
-from cannstream.sinks.base import Parcel, Sink
+from cannstream.sinks.base import Chunk, Sink
 
 
 class ImmediateSink(Sink):
-    """Hands over each parcel at once, so there is never anything to wait for."""
+    """Hands over each chunk at once, so there is never anything to wait for."""
 
-    def __init__(self, take: Callable[[Parcel], None]) -> None:
+    def __init__(self, take: Callable[[Chunk], None]) -> None:
         super().__init__()
         self._take = take
 
-    def send(self, parcel: Parcel) -> None:
-        self._take(parcel)
+    def send(self, chunk: Chunk) -> None:
+        self._take(chunk)
         self.sent = self.acknowledged = self.sent + 1
 
     @property

@@ -19,9 +19,9 @@ import uvloop
 from cannstream.kafka.connection import SMALLEST_MESSAGE_LIMIT, Address, BrokerError, KafkaOptions, connection_arguments
 from cannstream.kafka.producer import Disconnected, Producer, TooLarge
 from cannstream.kafka.topic import survey
-from cannstream.sinks.base import Oversize, Parcel
+from cannstream.sinks.base import Chunk, Oversize
 from cannstream.sinks.queued import QueuedSink, Receipt
-from cannstream.sinks.send_queue import ROUND_BYTES, Backlog, Batch
+from cannstream.sinks.send_queue import ROUND_BYTES, Batch, SendQueue
 
 log = logging.getLogger(__name__)
 
@@ -46,14 +46,14 @@ class KafkaSink(QueuedSink):
         self._address = address
         self._encoding = encoding
         self._options = options
-        self._inbox: deque[tuple[Parcel, Receipt]] = deque()
+        self._inbox: deque[tuple[Chunk, Receipt]] = deque()
         self._closing = self._will_wake = False
         self._work: asyncio.Task[None] | None = None
         self._oversize_logged_at: deque[float] = deque(maxlen=_OVERSIZE_LOGS_A_MINUTE)
 
         # These belong to the thread.
         self._mail = asyncio.Event()
-        self._backlog = Backlog()
+        self._backlog = SendQueue()
         self._topics = set() if "{type}" in address.topic else {address.topic}
         self._limits: dict[str, tuple[int, float]] = {}
         self._known_brokers: tuple[str, ...] = ()
@@ -70,9 +70,9 @@ class KafkaSink(QueuedSink):
                     self._work.get_loop().call_soon_threadsafe(self._work.cancel)
         await self._join()
 
-    def _enqueue(self, parcel: Parcel, receipt: Receipt) -> None:
-        self._inbox.append((parcel, receipt))
-        # Not at once: the parcels of one turn then share a request, and the threads do not fight for the interpreter.
+    def _enqueue(self, chunk: Chunk, receipt: Receipt) -> None:
+        self._inbox.append((chunk, receipt))
+        # Not at once: the chunks of one turn then share a request, and the threads do not fight for the interpreter.
         if self._loop and not self._will_wake:
             self._will_wake = True
             self._loop.call_soon(self._wake)
@@ -87,14 +87,14 @@ class KafkaSink(QueuedSink):
         for part in parts:
             self._settle(*part)
 
-    def _dropped(self, parcel: Parcel, receipt: Receipt, event: bytes, limit: str) -> None:
+    def _dropped(self, chunk: Chunk, receipt: Receipt, event: bytes, limit: str) -> None:
         oversize = self._describe(event)
         self.stats.oversize_events += 1
         now, logged_at = time.monotonic(), self._oversize_logged_at
         if len(logged_at) < _OVERSIZE_LOGS_A_MINUTE or now - logged_at[0] > 60:
             logged_at.append(now)
             log.error("dropped event %s: its %d bytes are over %s", oversize.id, len(event), limit)
-        if parcel.on_oversize and (notice := parcel.on_oversize(oversize)):
+        if chunk.on_oversize and (notice := chunk.on_oversize(oversize)):
             self._extend(receipt, notice)
         self._settle(receipt, 1, len(event), delivered=False)
 
@@ -165,10 +165,10 @@ class KafkaSink(QueuedSink):
     def _collect_mail(self) -> None:
         self._mail.clear()
         while self._inbox:
-            parcel, receipt = self._inbox.popleft()
-            topic = parcel.topic or self._address.topic_for(parcel.type)
+            chunk, receipt = self._inbox.popleft()
+            topic = chunk.topic or self._address.topic_for(chunk.type)
             self._topics.add(topic)
-            self._backlog.add(topic, parcel, receipt)
+            self._backlog.add(topic, chunk, receipt)
 
     def _note_success(self) -> None:
         if not self._working:
@@ -205,4 +205,4 @@ class KafkaSink(QueuedSink):
     def _drop(self, batch: Batch, limit: str) -> None:
         [(waiting, [event])] = batch.parts
         [(receipt, _, _)] = self._backlog.confirm(batch)
-        self._tell(self._dropped, waiting.parcel, receipt, event, limit)
+        self._tell(self._dropped, waiting.chunk, receipt, event, limit)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from cannstream.sinks.base import Parcel, Sink, SinkError
+from cannstream.sinks.base import Chunk, Sink, SinkError
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _CLOSE_SECONDS = 1.5
 
 @dataclass(slots=True)
 class Receipt:
-    """What is left of one parcel to deliver."""
+    """What is left of one chunk to deliver."""
 
     events: int
     bytes: int
@@ -42,8 +42,8 @@ class QueuedSink(Sink):
         self._warned: set[str] = set()
 
     @abstractmethod
-    def _enqueue(self, parcel: Parcel, receipt: Receipt) -> None:
-        """Take a parcel that has events, and `_settle` them later."""
+    def _enqueue(self, chunk: Chunk, receipt: Receipt) -> None:
+        """Take a chunk that has events, and `_settle` them later."""
 
     @abstractmethod
     def _deliver(self) -> None:
@@ -54,14 +54,14 @@ class QueuedSink(Sink):
         # A daemon, so that a thread that is stuck cannot hold up the exit of the process.
         threading.Thread(target=self._run, name="sink", daemon=True).start()
 
-    def send(self, parcel: Parcel) -> None:
+    def send(self, chunk: Chunk) -> None:
         self._raise_if_failed()
-        receipt = Receipt(len(parcel.events), sum(map(len, parcel.events)), time.monotonic())
+        receipt = Receipt(len(chunk.events), sum(map(len, chunk.events)), time.monotonic())
         self._receipts.append(receipt)
         self.sent += 1
         self.stats.pending_bytes += receipt.bytes
-        if parcel.events:
-            self._enqueue(parcel, receipt)
+        if chunk.events:
+            self._enqueue(chunk, receipt)
         else:
             self._settle(receipt, 0, 0)
 
@@ -82,13 +82,13 @@ class QueuedSink(Sink):
             await self._changed.wait()
             self._raise_if_failed()
 
-    def _extend(self, receipt: Receipt, parcel: Parcel) -> None:
-        """Deliver one more parcel before this receipt is acknowledged."""
-        size = sum(map(len, parcel.events))
-        receipt.events += len(parcel.events)
+    def _extend(self, receipt: Receipt, chunk: Chunk) -> None:
+        """Deliver one more chunk before this receipt is acknowledged."""
+        size = sum(map(len, chunk.events))
+        receipt.events += len(chunk.events)
         receipt.bytes += size
         self.stats.pending_bytes += size
-        self._enqueue(parcel, receipt)
+        self._enqueue(chunk, receipt)
 
     def _settle(self, receipt: Receipt, events: int, size: int, delivered: bool = True) -> None:
         receipt.events -= events

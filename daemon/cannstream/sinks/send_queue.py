@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from cannstream.sinks.base import Parcel
+from cannstream.sinks.base import Chunk
 from cannstream.sinks.queued import Receipt
 
 # More than a record's lengths, offset, time, our headers and the brackets of a pack come to.
@@ -22,9 +22,9 @@ _MEASURED_AT_ONCE = 128
 
 @dataclass(slots=True)
 class Waiting:
-    """A parcel, of which the events before `confirmed` are done with."""
+    """A chunk, of which the events before `confirmed` are done with."""
 
-    parcel: Parcel
+    chunk: Chunk
     receipt: Receipt
     confirmed: int = 0
 
@@ -39,8 +39,8 @@ class Batch:
     size: int = BATCH_OVERHEAD
 
     def fill(self, waiting: Waiting, limit: int) -> bool:
-        """Add what fits of a parcel, and say whether all did. An empty batch takes one event of any size."""
-        events, overhead = waiting.parcel.events, RECORD_OVERHEAD + len(waiting.parcel.key)
+        """Add what fits of a chunk, and say whether all did. An empty batch takes one event of any size."""
+        events, overhead = waiting.chunk.events, RECORD_OVERHEAD + len(waiting.chunk.key)
         end = waiting.confirmed
         while end < len(events):
             stretch = events[end : end + _MEASURED_AT_ONCE]
@@ -61,7 +61,7 @@ class Batch:
         return end == len(events)
 
 
-class Backlog:
+class SendQueue:
     def __init__(self) -> None:
         # One queue for each topic and key. Those served longest ago come first.
         self._lanes: dict[tuple[str, bytes], deque[Waiting]] = {}
@@ -69,8 +69,8 @@ class Backlog:
     def __bool__(self) -> bool:
         return bool(self._lanes)
 
-    def add(self, topic: str, parcel: Parcel, receipt: Receipt) -> None:
-        self._lanes.setdefault((topic, parcel.key), deque()).append(Waiting(parcel, receipt))
+    def add(self, topic: str, chunk: Chunk, receipt: Receipt) -> None:
+        self._lanes.setdefault((topic, chunk.key), deque()).append(Waiting(chunk, receipt))
 
     def plan(self, partition_of: Callable[[str, bytes], int], limit_of: Callable[[str], int]) -> list[Batch]:
         """The next batches to send, at most one for a partition."""
@@ -89,12 +89,12 @@ class Backlog:
         return list(batches.values())
 
     def confirm(self, batch: Batch) -> Iterator[tuple[Receipt, int, int]]:
-        """Be done with a batch. Gives each parcel's receipt, with its events and bytes that the batch held."""
+        """Be done with a batch. Gives each chunk's receipt, with its events and bytes that the batch held."""
         for waiting, events in batch.parts:
-            name = (batch.topic, waiting.parcel.key)
+            name = (batch.topic, waiting.chunk.key)
             lane = self._lanes.pop(name)
             waiting.confirmed += len(events)
-            if waiting.confirmed == len(waiting.parcel.events):
+            if waiting.confirmed == len(waiting.chunk.events):
                 lane.popleft()
             if lane:
                 self._lanes[name] = lane

@@ -15,13 +15,13 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from cannstream.sinks.base import Parcel, PipeClosed, SinkError
+from cannstream.sinks.base import Chunk, PipeClosed, SinkError
 from cannstream.sinks.queued import QueuedSink, Receipt
-from cannstream.sinks.write_lock import Baton
+from cannstream.sinks.write_lock import WriteLock
 
 RETRY_SECONDS = 0.5
 BLOCKED_SECONDS = 5.0
-# Each write costs the thread a wait for the interpreter lock, so small parcels go out together.
+# Each write costs the thread a wait for the interpreter lock, so small chunks go out together.
 _GATHER_BYTES = 4 << 20
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -37,17 +37,17 @@ class StreamSink(QueuedSink):
         encoding: str,
         successor: Successor | None = None,
         *,
-        baton: Baton | None = None,
+        write_lock: WriteLock | None = None,
     ) -> None:
         """Takes over the descriptor `output`. Give a function instead where opening may block."""
         super().__init__()
         self._successor = successor
-        self._baton = baton or nullcontext()
+        self._write_lock = write_lock or nullcontext()
         self._name = name
         self._output = output
         self._is_file = isinstance(output, int) and stat.S_ISREG(os.fstat(output).st_mode)
         self._ending = b"\n" if encoding == "json" else b""
-        self._queue: queue.SimpleQueue[tuple[Parcel, Receipt] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Chunk, Receipt] | None] = queue.SimpleQueue()
         self._closing = threading.Event()
         self._busy_since: float | None = None
         self._watcher: asyncio.Task[None] | None = None
@@ -77,8 +77,8 @@ class StreamSink(QueuedSink):
         if await self._join() and isinstance(self._output, int):
             os.close(self._output)
 
-    def _enqueue(self, parcel: Parcel, receipt: Receipt) -> None:
-        self._queue.put((parcel, receipt))
+    def _enqueue(self, chunk: Chunk, receipt: Receipt) -> None:
+        self._queue.put((chunk, receipt))
 
     async def _watch(self) -> None:
         blocked = f"{self._name} is not taking data"
@@ -118,13 +118,13 @@ class StreamSink(QueuedSink):
             item = self._queue.get()
             if item is None or self._closing.is_set():
                 return False
-            parcel, receipt = item
-            events += parcel.events
+            chunk, receipt = item
+            events += chunk.events
             receipts.append(receipt)
             size += receipt.bytes
         self._busy_since = time.monotonic()
         data = memoryview(self._ending.join([*events, b""]))
-        with self._baton:
+        with self._write_lock:
             if self._is_file and self._successor and (successor := self._successor(descriptor)) is not None:
                 # The number stays the same, since `sync` may be using it. It will no longer reach the old file.
                 os.fsync(descriptor)

@@ -3,7 +3,7 @@
 import os
 
 
-class Baton:
+class WriteLock:
     """Unlike a file lock, it is not given back when its holder is killed.
 
     So nothing is ever written after half an event, which stays at the end of the file, where the next start cuts it.

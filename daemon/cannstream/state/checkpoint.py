@@ -15,8 +15,8 @@ import msgspec
 
 from cannstream.associate.batches import Flip
 from cannstream.associate.device_batches import Wrap
-from cannstream.associate.late import Wants
-from cannstream.associate.sequence import Ledger
+from cannstream.associate.late import Unresolved
+from cannstream.associate.sequence import CollectiveCounts
 from cannstream.capture.dictionaries import Bookmark
 from cannstream.capture.edges import OpenEdges
 from cannstream.capture.follow import Cursor
@@ -67,18 +67,17 @@ class DeviceState:
     wraps: dict[int, list[Wrap]] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
-class Publishing:
-    published: int = 0
-    redo: list[Redo] = field(default_factory=list)
+class Publishing(msgspec.Struct, frozen=True, rename={"watermark": "published", "unresolved": "wants"}):
+    watermark: int = 0
+    redo: list[Redo] = []
     # Stamps, each with the number of collectives that each group had begun by then.
-    marks: list[tuple[int, dict[int, int]]] = field(default_factory=lambda: [(0, {})])
-    wants: Wants = field(default_factory=Wants)
+    marks: list[tuple[int, dict[int, int]]] = msgspec.field(default_factory=lambda: [(0, {})])
+    unresolved: Unresolved = msgspec.field(default_factory=Unresolved)
     deleted_until: int = 0
     counted_until: int = 0
 
-    def ledger(self) -> Ledger:
-        return Ledger([stamp for stamp, _ in self.marks], [Counter(counts) for _, counts in self.marks])
+    def ledger(self) -> CollectiveCounts:
+        return CollectiveCounts([stamp for stamp, _ in self.marks], [Counter(counts) for _, counts in self.marks])
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +93,7 @@ class Checkpoint:
     announced: dict[str, int] = field(default_factory=dict)
     # Where all was sent and the capture had ended: its `slices.signature`, and whether it ended cleanly.
     finished: tuple[int, bool] | None = None
-    # Each analyst's own state.
+    # Each analyzer's own state.
     analyses: dict[str, bytes] = field(default_factory=dict)
     devices: dict[int, DeviceState] = field(default_factory=dict)
     # As last found. They are needed to speak of a capture that is gone.
@@ -106,7 +105,7 @@ class Checkpoint:
 
     def rewound(self, info: CaptureInfo) -> "Checkpoint":
         """From this one the capture is read again, and what was sent is sent as revisions."""
-        publishing = Publishing(counted_until=max(self.publishing.published, self.publishing.counted_until))
+        publishing = Publishing(counted_until=max(self.publishing.watermark, self.publishing.counted_until))
         devices = {number: DeviceState(device.clock, seen=device.seen) for number, device in self.devices.items()}
         first = self.first(self.name, info, self.reading.clock)
         return replace(first, publishing=publishing, announced=self.announced, devices=devices, labels=self.labels)
@@ -142,15 +141,15 @@ def load(data: bytes) -> Checkpoint:
 
 def _soundness(reading: Reading, publishing: Publishing) -> Iterator[bool]:
     """What resuming relies on, so that a checkpoint that would fail each time costs a reread instead."""
-    clock, marks, wants = reading.clock, [stamp for stamp, _ in publishing.marks], publishing.wants
+    clock, marks, unresolved = reading.clock, [stamp for stamp, _ in publishing.marks], publishing.unresolved
     yield 0 < clock.tick_ns <= 10_000 and -(2**62) < clock.anchor_ns < 3 * 2**61
-    yield marks[:1] == [0] and marks == sorted(set(marks)) and marks[-1] <= publishing.published
-    yield _in_range(clock.anchor_stamp, publishing.published, publishing.deleted_until, publishing.counted_until)
-    yield all(0 < first <= last <= publishing.published for first, last, _ in publishing.redo)
+    yield marks[:1] == [0] and marks == sorted(set(marks)) and marks[-1] <= publishing.watermark
+    yield _in_range(clock.anchor_stamp, publishing.watermark, publishing.deleted_until, publishing.counted_until)
+    yield all(0 < first <= last <= publishing.watermark for first, last, _ in publishing.redo)
     yield all(0 <= count < 2**62 for _, counts in publishing.marks for count in counts.values())
     yield all(0 <= count < 2**62 for count in reading.folded_flips.values())
     yield all(_in_range(*flip) for flips in reading.flips.values() for flip in flips)
-    yield all(_in_range(*stamps) for stamps in wants.names.values())
+    yield all(_in_range(*stamps) for stamps in unresolved.names.values())
     yield all(is_dictionary(name) and _in_range(at.offset, at.taken) for name, at in reading.bookmarks.items())
     for name, (cursor, extents) in reading.streams.items():
         yield is_stream(name) and _in_range(cursor.tail, cursor.end) and 0 <= cursor.end - cursor.tail <= BLOCK_BYTES

@@ -5,7 +5,7 @@ import logging
 from typing import NamedTuple
 
 from cannstream.errors import describe
-from cannstream.metrics.progress import Pulse, Totals
+from cannstream.metrics.progress import HealthState, Totals
 from cannstream.sinks.base import Sink
 from cannstream.state import checkpoint
 from cannstream.state.checkpoint import Checkpoint, CheckpointError
@@ -15,14 +15,14 @@ log = logging.getLogger(__name__)
 
 
 class _Pending(NamedTuple):
-    parcels: int
+    chunks: int
     # None where the checkpoint is to be removed.
     data: bytes | None
 
 
-class Saver:
-    def __init__(self, state: StateFolder, sink: Sink, totals: Totals, pulse: Pulse) -> None:
-        self._state, self._sink, self._totals, self._pulse = state, sink, totals, pulse
+class CheckpointSaver:
+    def __init__(self, state: StateFolder, sink: Sink, totals: Totals, health_state: HealthState) -> None:
+        self._state, self._sink, self._totals, self._health_state = state, sink, totals, health_state
         self._pending: dict[str, list[_Pending]] = {}
         self._saving = asyncio.Lock()
 
@@ -36,7 +36,7 @@ class Saver:
         self._pending[key] = [*oldest, _Pending(self._sink.sent, checkpoint.dump(saved) if saved else None)]
 
     def latest(self, key: str) -> Checkpoint | None:
-        """Where a capture goes on from. One that is not saved yet will do, since its parcels are still in the sink."""
+        """Where a capture goes on from. One that is not saved yet will do, since its chunks are still in the sink."""
         path = self._state.file(key)
         try:
             data = self._pending[key][-1].data if key in self._pending else path.read_bytes()
@@ -60,7 +60,7 @@ class Saver:
             ready = {
                 key: acknowledged[-1]
                 for key, pending in self._pending.items()
-                if (acknowledged := [entry for entry in pending if entry.parcels <= self._sink.acknowledged])
+                if (acknowledged := [entry for entry in pending if entry.chunks <= self._sink.acknowledged])
             }
             if not ready:
                 return
@@ -72,11 +72,13 @@ class Saver:
             except OSError as error:
                 self._totals.checkpoint_errors += 1
                 problem = f"cannot save checkpoints in {self._state.path}: {error.strerror}"
-                if self._pulse.problems.get("state") != problem:
+                if self._health_state.problems.get("state") != problem:
                     log.error("%s; events go on, and a restart will repeat them", problem)
-                self._pulse.problems = self._pulse.problems | {"state": problem}
+                self._health_state.problems = self._health_state.problems | {"state": problem}
             else:
-                self._pulse.problems = {topic: why for topic, why in self._pulse.problems.items() if topic != "state"}
+                self._health_state.problems = {
+                    topic: why for topic, why in self._health_state.problems.items() if topic != "state"
+                }
 
     def _write(self, key: str, data: bytes | None) -> None:
         if data is None:

@@ -20,7 +20,7 @@ from cannstream.graphs.profile import TYPES, Profile
 from cannstream.metrics.progress import Totals
 from cannstream.reader.source import ReadError, read
 from cannstream.service.replay import search, send, unless_stalled
-from cannstream.sinks.base import Parcel, PipeClosed, Sink, SinkError
+from cannstream.sinks.base import Chunk, PipeClosed, Sink, SinkError
 from cannstream.sinks.immediate import ImmediateSink
 
 log = logging.getLogger(__name__)
@@ -59,8 +59,8 @@ class _Feed:
         self._captures: set[str] = set()
         self._is_copy = False
 
-    def take(self, parcel: Parcel) -> None:
-        for event in map(msgspec.json.Decoder(CLASSES[parcel.type]).decode, parcel.events):
+    def take(self, chunk: Chunk) -> None:
+        for event in map(msgspec.json.Decoder(CLASSES[chunk.type]).decode, chunk.events):
             if not isinstance(event, CaptureEvent):
                 if not self._is_copy:
                     self._profile.add(event)
@@ -77,7 +77,7 @@ async def send_findings(events: Sequence[Fields], sink: Sink, encoding: str, mos
             for event in events:
                 key = f"{event['node']}/{event['capture']}".encode()
                 data = _fitted(event, encode, most_bytes - len(key) - _FRAMING_BYTES) if most_bytes else encode(event)
-                sink.send(Parcel("finding", key, [data]))
+                sink.send(Chunk("finding", key, [data]))
             await unless_stalled(sink.flush, sink)
     finally:
         await sink.close()

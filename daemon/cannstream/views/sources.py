@@ -12,7 +12,7 @@ from cannstream.kafka.connection import KafkaOptions
 from cannstream.metrics.progress import Totals
 from cannstream.reader.source import ReadError, read
 from cannstream.service.replay import replay
-from cannstream.sinks.base import Parcel
+from cannstream.sinks.base import Chunk
 from cannstream.sinks.immediate import ImmediateSink
 from cannstream.views.excerpt import DRAWN_TYPES, Excerpt
 
@@ -26,8 +26,8 @@ def add_events(excerpt: Excerpt, source: str, kafka: KafkaOptions) -> None:
 
 
 def add_captures(excerpt: Excerpt, folder: Path) -> None:
-    def take(parcel: Parcel) -> None:
-        for event in parcel.events:
+    def take(chunk: Chunk) -> None:
+        for event in chunk.events:
             excerpt.add(orjson.loads(event))
 
     asyncio.run(replay([folder], EventOptions(types=DRAWN_TYPES), ImmediateSink(take), Totals(), lambda fraction: None))
