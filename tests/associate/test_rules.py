@@ -3,8 +3,9 @@
 import pytest
 
 from cannstream.demo import records as r
-from cannstream.demo.records import Core, Level, TaskType, Tensor
+from cannstream.demo.records import ApiLevel, Core, TaskType, TensorDesc
 from cannstream.demo.writer import CaptureWriter, Origin, Process
+from support import more_records
 from support.engine import replayed
 
 T = Origin().stamp
@@ -39,7 +40,7 @@ def test_a_kernel_with_no_basic_info_keeps_what_is_known(events):
     (task,) = events(
         r.span(r.LAUNCH, T + 1, T + 5, "Add"),
         r.task_track(T + 2, TaskType.KERNEL_AIVEC, 0),
-        r.tensor_info(T + 2, "Add", [Tensor((2, -1))]),
+        r.tensor_info(T + 2, "Add", [TensorDesc((2, -1))]),
     )
     inputs = [{"format": "ND", "dtype": "FLOAT16", "shape": [2, -1]}]
     assert task["kind"] == "compute"
@@ -63,9 +64,9 @@ def test_without_dictionaries_types_come_from_the_built_in_table_and_names_are_d
 def test_each_graph_on_a_reused_stream_keeps_its_own_kernels(events, second_model):
     def graph(at, model, name):
         return [
-            r.capture_stream_info(at, model, 1),
+            more_records.capture_stream_info(at, model, 1),
             r.task_track(at + 1, TaskType.KERNEL_AIVEC, 0),
-            r.capture_op_info(at + 1, name, name, 0, model=model),
+            more_records.capture_op_info(at + 1, name, name, 0, model=model),
             r.task_track(at + 5, TaskType.FLIP_TASK, 1, batch=0xFFFF),
         ]
 
@@ -88,7 +89,7 @@ def test_the_latest_details_describe_the_kernel_and_the_earliest_the_collective(
         capture.add(r.task_track(T + 3, TaskType.KERNEL_AICORE, 0))
         for at, name in ((T + 9, "late"), (T + 5, "early")):
             capture.add(r.node_basic_info(at, name, name), r.hccl_op_info(at, name, 1))
-            capture.add(r.tensor_info(at, name, [Tensor((at - T,))] * 6))
+            capture.add(r.tensor_info(at, name, [TensorDesc((at - T,))] * 6))
     events = replayed(tmp_path / "PROF")
     (task,), (op,) = events.settled("task"), events.settled("hccl_op")
     assert (task["kind"], task["compute"]["op_name"], task["compute"]["op_type"]) == ("hccl", "Reduce", "late")
@@ -107,7 +108,7 @@ def test_a_subgraph_mark_with_contexts_leaves_only_the_placeholder(events):
 
 
 def test_context_ranges_are_joined(events):
-    ranges = [r.context_id_info(T + 4, "op", ids, level=Level.HCCL) for ids in ([4, 5], [0, 1], [1, 2])]
+    ranges = [r.context_id_info(T + 4, "op", ids, level=ApiLevel.HCCL) for ids in ([4, 5], [0, 1], [1, 2])]
     spans = [r.span(r.LAUNCH, T + 1, T + 9, "op"), r.span(r.SLAVE, T + 2, T + 5, "Launch_Ffts")]
     tasks = events(*spans, *ranges, r.task_track(T + 3, TaskType.FFTS_PLUS, 0))
     assert [task.get("context_id") for task in tasks] == [0, 1, 2, 4, 5, None]

@@ -5,14 +5,15 @@ import pytest
 from cannstream.capture.decode import decode
 from cannstream.capture.records import KINDS
 from cannstream.demo import records as r
+from support import more_records
 
 MAX_STAMP = 10**15
 SAMPLES = {
     "api_event.data": lambda at: r.span(r.LAUNCH, at, at + 1, "Add"),
     "compact.task_track": lambda at: r.task_track(at, 0, 1, kernel="Add"),
-    "additional.tensor_info": lambda at: r.tensor_info(at, "Add", [r.Tensor((4, 4))]),
-    "variable.capture_op_info": lambda at: r.capture_op_info(
-        at, "Add", "Add", 1, inputs=[r.Tensor((1,))] * (at % 6), variable=True
+    "additional.tensor_info": lambda at: r.tensor_info(at, "Add", [r.TensorDesc((4, 4))]),
+    "variable.capture_op_info": lambda at: more_records.capture_op_info(
+        at, "Add", "Add", 1, inputs=[r.TensorDesc((1,))] * (at % 6), variable=True
     ),
 }
 
@@ -50,12 +51,12 @@ def test_zeros_and_noise_cost_no_record(stream, size):
 @pytest.mark.parametrize(
     ("stream", "record", "offset"),
     [
-        ("additional.tensor_info", r.tensor_info(2, "a", [r.Tensor(())]), 32),
+        ("additional.tensor_info", r.tensor_info(2, "a", [r.TensorDesc(())]), 32),
         ("additional.context_id_info", r.context_id_info(2, "a", [0]), 32),
-        ("additional.context_id_info", r.context_id_info(2, "a", [0, 1], level=r.Level.HCCL), 32),
+        ("additional.context_id_info", r.context_id_info(2, "a", [0, 1], level=r.ApiLevel.HCCL), 32),
         ("additional.fusion_op_info", r.fusion_op_info(2, "a", ["b"]), 32),
-        ("additional.capture_op_info", r.capture_op_info(2, "a", "a", 0), 84),
-        ("variable.capture_op_info", r.capture_op_info(2, "a", "a", 0, variable=True), 84),
+        ("additional.capture_op_info", more_records.capture_op_info(2, "a", "a", 0), 84),
+        ("variable.capture_op_info", more_records.capture_op_info(2, "a", "a", 0, variable=True), 84),
     ],
 )
 @pytest.mark.parametrize("count", [56, 2**32 - 1])

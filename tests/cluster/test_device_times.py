@@ -10,8 +10,7 @@ import pytest
 from cannstream.capture.discovery import Location
 from cannstream.cluster.core import Cluster
 from cannstream.demo.eager import STEP_NS
-from cannstream.demo.faults import Fault
-from cannstream.demo.job import Job
+from cannstream.demo.job import InjectedFault, Job
 from cannstream.engine.event_writer import Delivery
 from cannstream.engine.options import EventOptions
 from cannstream.metrics.progress import Totals
@@ -32,7 +31,7 @@ def demo_events(folder, fault, types="hccl_op,hccl_run,capture"):
 
 @pytest.fixture(scope="module")
 def slow_loader(tmp_path_factory):
-    return demo_events(tmp_path_factory.mktemp("loader"), Fault("loader", 2, first_step=0))
+    return demo_events(tmp_path_factory.mktemp("loader"), InjectedFault("loader", 2, first_step=0))
 
 
 def test_a_slow_loader_is_named_by_device_times_alone(slow_loader):
@@ -50,7 +49,7 @@ def test_a_slow_loader_is_named_by_device_times_alone(slow_loader):
 
 
 def test_host_and_device_make_one_finding_with_the_gauges_figure(tmp_path):
-    events, cluster = demo_events(tmp_path, Fault("slow", 1, first_step=4)), Cluster()
+    events, cluster = demo_events(tmp_path, InjectedFault("slow", 1, first_step=4)), Cluster()
     said = []
     for second, types in enumerate([("hccl_op", "capture"), (), ("hccl_run",), ()]):
         for event in events:

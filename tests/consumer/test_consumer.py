@@ -14,8 +14,7 @@ import pytest
 from aiokafka import AIOKafkaProducer
 
 from cannstream.demo.eager import STEP_NS
-from cannstream.demo.faults import Fault
-from cannstream.demo.job import Job
+from cannstream.demo.job import InjectedFault, Job
 from support.command import cannstream, wait_for, winners
 from support.kafka_sink import chunk_of, deliver
 
@@ -185,7 +184,9 @@ def test_a_mistyped_topic_and_a_topic_made_anew(kafka, tmp_path):
 
 def test_the_manual_finds_a_slow_rank_in_real_captures(kafka, tmp_path):
     topic, database = kafka.create_topic(), tmp_path / "events.db"
-    job = Job(tmp_path / "profiles" / "team" / "train", 3, device_logs=True, fault=Fault("slow", 1, first_step=4))
+    job = Job(
+        tmp_path / "profiles" / "team" / "train", 3, device_logs=True, fault=InjectedFault("slow", 1, first_step=4)
+    )
     job.stop(job.origin.stamp + 10 * STEP_NS)
     swaps = {"python": sys.executable, "events.db": str(database), "127.0.0.1:9092": kafka.server, "cannstream": topic}
     replay = ("--path-pattern", "{namespace}/{job}", "--types", "run,hccl_op,step", "--sink", kafka.url(topic))

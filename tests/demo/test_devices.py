@@ -6,8 +6,7 @@ from collections import defaultdict
 import pytest
 
 from cannstream.demo.eager import COMPUTE_STREAM, HCCL_STREAM, STEP_NS
-from cannstream.demo.faults import Fault
-from cannstream.demo.job import BURST_BYTES, Job
+from cannstream.demo.job import BURST_BYTES, InjectedFault, Job
 from support.command import cannstream, winners
 
 RANKS = 3
@@ -29,7 +28,7 @@ def runs(folder, device, stream):
 
 
 def test_streams_run_in_order_and_collectives_wait_for_the_last_rank(tmp_path):
-    simulate(tmp_path, Fault("slow", 1, first_step=0), steps=3)
+    simulate(tmp_path, InjectedFault("slow", 1, first_step=0), steps=3)
     for stream in (COMPUTE_STREAM, HCCL_STREAM):
         stamps = [stamp for run in runs(tmp_path, 0, stream) for stamp in run]
         assert len(stamps) > 200
@@ -52,13 +51,13 @@ def test_logs_come_in_bursts_and_the_rest_at_the_stop(tmp_path):
 
 
 def test_a_hang_leaves_the_peers_in_a_wait_that_never_ends(tmp_path):
-    simulate(tmp_path, Fault("hang", 2, first_step=1), steps=8)
+    simulate(tmp_path, InjectedFault("hang", 2, first_step=1), steps=8)
     assert [len(runs(tmp_path, device, HCCL_STREAM)[-1]) for device in range(RANKS)] == [1, 1, 2]
 
 
 @pytest.mark.parametrize(("kind", "differences"), [(None, 0), ("mismatch", 2)])
 def test_a_mismatch_changes_one_count_in_each_step(tmp_path, kind, differences):
-    simulate(tmp_path, kind and Fault(kind, 1, first_step=2))
+    simulate(tmp_path, kind and InjectedFault(kind, 1, first_step=2))
     launched = winners(cannstream("replay", tmp_path, "--types", "hccl_op").stdout)
     counts = [[each["count"] for each in launched if each["rank"] == rank] for rank in range(RANKS)]
     assert len(counts[0]) == 48
@@ -67,7 +66,7 @@ def test_a_mismatch_changes_one_count_in_each_step(tmp_path, kind, differences):
 
 
 def test_an_idle_device_is_mostly_idle_and_a_healthy_one_is_not(tmp_path):
-    simulate(tmp_path, Fault("idle", 0, first_step=0), steps=2)
+    simulate(tmp_path, InjectedFault("idle", 0, first_step=0), steps=2)
     busy = []
     for device in (0, 1):
         ran = [run for run in runs(tmp_path, device, COMPUTE_STREAM) if len(run) == 2]

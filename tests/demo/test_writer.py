@@ -1,9 +1,10 @@
 import pytest
 
 from cannstream.demo import records as r
-from cannstream.demo.records import Core, Level, TaskType, Tensor
+from cannstream.demo.records import ApiLevel, Core, TaskType, TensorDesc
 from cannstream.demo.slices import SliceFolder
 from cannstream.demo.writer import CaptureWriter, Origin, Process
+from support import more_records
 from support.command import cannstream, winners
 
 T = Origin().stamp
@@ -16,34 +17,36 @@ def events(tmp_path_factory):
     folder = tmp_path_factory.mktemp("writer") / "capture"
     with CaptureWriter(folder, Process(pid=7, rank=3)) as capture:
         capture.add(
-            r.expand_stream_spec(T, True),
-            r.graph_id_map(T, "net", 1, 5),
+            more_records.expand_stream_spec(T, True),
+            more_records.graph_id_map(T, "net", 1, 5),
             r.edge(r.MODEL_LOAD, T + 100, 5, request=9),
             r.fusion_op_info(T + 110, "fused", ["a", "b"], (1, 2, 3, 4)),
             r.task_track(T + 130, TaskType.KERNEL_MIX_AIC, 11, stream=4, device=2, kernel="k"),
             r.span(r.LAUNCH, T + 120, T + 140, "op"),
             r.node_basic_info(T + 140, "op", "Op", Core.MIX_AIC, blocks=8, ratio=2, hf32=True),
-            r.node_attr_info(T + 140, "op", 99),
-            r.tensor_info(T + 140, "op", [Tensor((-1, n + 1)) for n in range(6)], [Tensor((3,), 0, 0)]),
+            more_records.node_attr_info(T + 140, "op", 99),
+            r.tensor_info(T + 140, "op", [TensorDesc((-1, n + 1)) for n in range(6)], [TensorDesc((3,), 0, 0)]),
             r.context_id_info(T + 140, "op", [6]),
             r.edge(r.MODEL_LOAD, T + 150, 5, request=9),
             r.task_track(T + 220, TaskType.FFTS_PLUS, 1),
             r.span(r.MASTER, T + 210, T + 230, "hop"),
-            r.context_id_info(T + 230, "hop", [0, 0], level=Level.HCCL),
+            r.context_id_info(T + 230, "hop", [0, 0], level=ApiLevel.HCCL),
             r.hccl_info(T + 230, "Memcpy", "g", remote_rank=1, context=0, size=64, link=1, transport=0, data_type=4),
             r.span(r.LAUNCH, T + 200, T + 240, "hcom_allReduce_"),
             r.hccl_op_info(T + 240, "g", 32, retry=True),
             r.task_track(T + 300, TaskType.MEMCPY_ASYNC, 2),
             r.memcpy_info(T + 300, 10, 1),
-            r.task_track(T + 400, TaskType.KERNEL_AIVEC, 3, blocks=(5, 2)),
-            r.task_track(T + 500, TaskType.KERNEL_SIMT, 4, simt=(1, 2, 3, 4, 5, 6)),
-            r.capture_stream_info(T + 590, 12, 8),
+            r.task_track(T + 400, TaskType.KERNEL_AIVEC, 3, extension=more_records.blocks_extension(5, 2)),
+            r.task_track(T + 500, TaskType.KERNEL_SIMT, 4, extension=more_records.simt_extension((1, 2, 3), (4, 5, 6))),
+            more_records.capture_stream_info(T + 590, 12, 8),
         )
         for task, variable in enumerate((False, True)):
             stamp = T + 600 + task
             capture.add(
                 r.task_track(stamp, TaskType.KERNEL_AICORE, task, stream=8),
-                r.capture_op_info(stamp, "in graph", "Mul", task, stream=8, inputs=[Tensor((2,))], variable=variable),
+                more_records.capture_op_info(
+                    stamp, "in graph", "Mul", task, stream=8, inputs=[TensorDesc((2,))], variable=variable
+                ),
                 aging=False,
             )
     result = cannstream("replay", folder)

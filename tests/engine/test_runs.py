@@ -10,6 +10,7 @@ from cannstream.demo.writer import CaptureWriter, Origin, Process
 from cannstream.engine import devices
 from cannstream.engine import task_lookup as task_lookup
 from cannstream.events.table import DEFAULT_TYPES
+from support import more_records
 from support.engine import Live, replayed
 
 T = Origin().stamp + 10**9
@@ -115,7 +116,7 @@ def test_a_run_whose_task_comes_late_is_revised_and_counted_once(tmp_path):
 )
 def test_each_way_of_packing_stream_and_task(tmp_path, expanded, words, entry, ids):
     with CaptureWriter(tmp_path / "PROF") as capture:
-        capture.add(r.expand_stream_spec(T, expanded))
+        capture.add(more_records.expand_stream_spec(T, expanded))
         capture.device().add(r.run(T, T + 9, words[1], stream=words[0], entry=entry))
     (run,) = replayed(capture.path).settled("run")
     assert (run["stream_id"], run["task_id"], run["duration_ns"]) == (*ids, 9)

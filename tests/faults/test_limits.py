@@ -50,7 +50,7 @@ def test_many_large_ranges_at_one_stamp_are_not_spelled_out(flooded, monkeypatch
                 r.span(r.LAUNCH, T + 1, T + 9, "hcom", thread=thread),
                 r.span(r.MASTER, T + 2, T + 8, "hcom", thread=thread),
                 r.task_track(T + 5, r.TaskType.FFTS_PLUS, thread, thread=thread),
-                r.context_id_info(T + 6, "hcom", [thread, thread + 899], level=r.Level.HCCL, thread=thread),
+                r.context_id_info(T + 6, "hcom", [thread, thread + 899], level=r.ApiLevel.HCCL, thread=thread),
             )
 
     spelled = []

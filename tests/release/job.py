@@ -3,6 +3,7 @@
 from cannstream.demo import records as r
 from cannstream.demo.records import Core, TaskType
 from cannstream.demo.writer import CaptureWriter, Origin, Process
+from support import more_records
 
 NODE = "node-1"
 STEPS = 60
@@ -33,13 +34,13 @@ def write_job(folder, after_step=lambda step: None, *, steps=STEPS, rank=0, odd_
     capture.add(r.fusion_op_info(Origin().stamp + 20, "MatMulAdd", ["MatMul", "Add"], (1, 2, 3, 4)), aging=False)
     capture.add(r.span(r.MODEL_LOAD, Origin().stamp + 10, Origin().stamp + 30, 1), aging=False)
     # A detail that no span holds.
-    capture.add(r.node_attr_info(Origin().stamp + 50, "Stray", 1), aging=False)
+    capture.add(more_records.node_attr_info(Origin().stamp + 50, "Stray", 1), aging=False)
     for step in range(steps):
         at, task = step_begins(step), step * TASKS_IN_A_STEP
         for name, core in KERNELS.items():
             capture.add(r.task_track(at + 200, TaskType.KERNEL_AICORE, task, device=rank))
             capture.add(r.node_basic_info(at + 300, name, name, core, blocks=48))
-            capture.add(r.tensor_info(at + 300, name, [r.Tensor((8, 16))], [r.Tensor((8, 4))]))
+            capture.add(r.tensor_info(at + 300, name, [r.TensorDesc((8, 16))], [r.TensorDesc((8, 4))]))
             capture.add(r.span(r.LAUNCH, at + 100, at + 300, name), r.span(r.acl_call(f"aclnn{name}"), at, at + 400))
             device.add(r.run(at + 1000, at + 900_000, task))
             at, task = at + 1_000_000, task + 1

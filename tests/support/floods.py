@@ -15,9 +15,10 @@ import numpy as np
 from cannstream.capture.discovery import Location
 from cannstream.capture.records import KINDS
 from cannstream.demo import records as r
-from cannstream.demo.records import Level, TaskType
+from cannstream.demo.records import ApiLevel, TaskType
 from cannstream.demo.writer import CaptureWriter, Origin
 from cannstream.service.replay import replay_capture
+from support import more_records
 from support.engine import Collected
 
 T = Origin().stamp
@@ -29,7 +30,7 @@ NAMES = "host/data/unaging.additional.hash_dic.slice_0"
 def repeat(capture, record, times, **columns):
     """Write copies of a record, with these fields changed."""
     layout = np.dtype({**_fields(KINDS[record.stream].layout), "itemsize": len(record.data)})
-    capture.add(r.Record(record.stream, b"", record.names, record.types))
+    capture.add(r.HostRecord(record.stream, b"", record.names, record.types))
     for first in range(0, times, 8192):
         rows = np.frombuffer(bytearray(record.data * min(8192, times - first)), layout)
         for field, values in columns.items():
@@ -114,12 +115,12 @@ def contexts(capture, n):
     """`n` hccl spans, each with its own range of four billion."""
     collectives(capture, n)
     for number, at in enumerate(ticks(n).tolist()):
-        capture.add(r.context_id_info(at + 3, "hcom", [number, 4_000_000_000], level=Level.HCCL))
+        capture.add(r.context_id_info(at + 3, "hcom", [number, 4_000_000_000], level=ApiLevel.HCCL))
 
 
 def tensors(capture, n):
     launches(capture, 1)
-    repeat(capture, r.tensor_info(T + 11, "Add", [r.Tensor((2, 3))] * 5), n)
+    repeat(capture, r.tensor_info(T + 11, "Add", [r.TensorDesc((2, 3))] * 5), n)
 
 
 def flips(capture, n, **columns):
@@ -137,12 +138,12 @@ def flipped_streams(capture, n):
 
 
 def graph_streams(capture, n):
-    repeat(capture, r.capture_stream_info(T, 1, 1), n, stamp=ticks(n), stream=np.arange(n) & 0xFFFF)
+    repeat(capture, more_records.capture_stream_info(T, 1, 1), n, stamp=ticks(n), stream=np.arange(n) & 0xFFFF)
     streams(capture, n)
 
 
 def graph_kernels(capture, n):
-    repeat(capture, r.capture_op_info(T + 1, "Add", "Add", 0), n, task=np.arange(n), attr_hash=np.arange(n))
+    repeat(capture, more_records.capture_op_info(T + 1, "Add", "Add", 0), n, task=np.arange(n), attr_hash=np.arange(n))
     capture.add(KERNEL)
 
 

@@ -3,6 +3,7 @@
 from cannstream.demo import records as r
 from cannstream.demo.records import TaskType
 from cannstream.demo.writer import CaptureWriter, Origin
+from support import more_records
 
 START = Origin().stamp
 # The checkpoints were taken with everything up to here published, and a model span still open.
@@ -11,7 +12,10 @@ CUT = START + 1050
 
 def write_stored_capture(folder, halfway=lambda path: None):
     with CaptureWriter(folder / "PROF", slice_bytes=1000) as capture:
-        capture.add(r.capture_stream_info(START + 1, 48, 40), r.capture_op_info(START + 2, "Mul", "Mul", 0, stream=40))
+        capture.add(
+            more_records.capture_stream_info(START + 1, 48, 40),
+            more_records.capture_op_info(START + 2, "Mul", "Mul", 0, stream=40),
+        )
         capture.add(r.task_track(START + 2, TaskType.KERNEL_AIVEC, 0, stream=40, kernel=77), aging=False)
         for step in range(20):
             at = START + 100 * (step + 1)

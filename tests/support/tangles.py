@@ -3,8 +3,9 @@
 import shutil
 
 from cannstream.demo import records as r
-from cannstream.demo.records import Core, Level, TaskType, Tensor
+from cannstream.demo.records import ApiLevel, Core, TaskType, TensorDesc
 from cannstream.demo.writer import CaptureWriter, Origin, Process
+from support import more_records
 
 START = Origin().stamp
 _NAMES = ["Add", "Mul", "LcclSum", "hcom_allReduce_", '100% "odd"\\', "算子"]
@@ -27,7 +28,7 @@ def write_tangle(path, rng, length=None):
 
 def _records(rng, at, thread):
     name, group, stream = rng.choice(_NAMES), rng.choice("ab"), rng.choice([1, 1, 2])
-    tensors = [Tensor((rng.randrange(1, 4),)) for _ in range(rng.choice([1, 2, 7]))]
+    tensors = [TensorDesc((rng.randrange(1, 4),)) for _ in range(rng.choice([1, 2, 7]))]
     common = {"thread": thread}
     choice = rng.random()
     if choice < 0.35:
@@ -48,18 +49,18 @@ def _records(rng, at, thread):
     graph = {"stream": stream, "model": rng.randrange(2), "inputs": tensors[:3], "variable": rng.random() < 0.5}
     details = [
         r.node_basic_info(at, name, name, rng.choice(list(Core)), blocks=rng.randrange(9), **common),
-        r.node_attr_info(at, name, rng.randrange(3), **common),
+        more_records.node_attr_info(at, name, rng.randrange(3), **common),
         r.tensor_info(at, name, tensors, tensors[:1], **common),
         r.context_id_info(at, name, rng.sample(range(4), rng.randrange(4)), **common),
-        r.context_id_info(at, name, [first, first + rng.randrange(3)], level=Level.HCCL, **common),
+        r.context_id_info(at, name, [first, first + rng.randrange(3)], level=ApiLevel.HCCL, **common),
         r.hccl_info(
             at, name, group, context=rng.choice([r.NONE, 0, 1, 2]), rank=rng.randrange(2), size=at % 7, **common
         ),
         r.hccl_op_info(at, group, rng.randrange(3), **common),
         r.fusion_op_info(at, name, _NAMES[:2], **common),
         r.memcpy_info(at, rng.choice([5, 25]), 1, most=10, **common),
-        r.capture_stream_info(at, rng.randrange(2), stream, **common),
-        r.capture_op_info(at, name, name, rng.randrange(5), **graph, **common),
+        more_records.capture_stream_info(at, rng.randrange(2), stream, **common),
+        more_records.capture_op_info(at, name, name, rng.randrange(5), **graph, **common),
     ]
     return [rng.choice(details)]
 

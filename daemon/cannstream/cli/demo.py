@@ -98,8 +98,7 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     from cannstream.cluster.collector import ClusterCollector
     from cannstream.cluster.core import TYPES, Cluster, ClusterOptions
     from cannstream.cluster.runner import TICK_SECONDS, Service
-    from cannstream.demo.faults import Fault
-    from cannstream.demo.job import Job
+    from cannstream.demo.job import InjectedFault, Job
     from cannstream.demo.observed_sink import ObservedSink
     from cannstream.service.daemon import Daemon
     from cannstream.state.folder import StateFolder
@@ -113,7 +112,7 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     sink.listen(TYPES, lambda event: cluster.feed(event, time.time()))
     daemon.metrics.registry.register(ClusterCollector(cluster))
     ranks: int = values["ranks"]
-    job = Job(options.watch[0], ranks, device_logs=True, fault=Fault(*values["fault"]) if values["fault"] else None)
+    job = Job(options.watch[0], ranks, device_logs=True, fault=values["fault"] and InjectedFault(*values["fault"]))
     (options.watch[0] / labels_file.NAME).write_text("pod_name=demo-0\n")
     if values["seconds"]:
         asyncio.get_running_loop().call_later(values["seconds"], stop_job.set)

@@ -16,17 +16,19 @@ DISPATCH_NS = 20_000
 BETWEEN_TASKS_NS = 1_000
 
 
-class Work(NamedTuple):
+class SubmittedTask(NamedTuple):
+    """A task that the host has put on one of a device's streams."""
+
     type: TaskType
     stream: int
-    task: int
+    task_id: int
     submitted: int
     # How long it runs once it has nothing to wait for.
     nanoseconds: int
 
 
-class Device:
-    """Times are stamps, or `inf` for never."""
+class SimulatedDevice:
+    """Works out when each task runs, and logs it. Times are stamps, or `inf` for never."""
 
     def __init__(self) -> None:
         self._free: defaultdict[int, float] = defaultdict(int)
@@ -37,35 +39,35 @@ class Device:
     def done(self) -> float:
         return max(self._free.values(), default=0)
 
-    def begin_of(self, work: Work) -> float:
-        return max(self._free[work.stream] + BETWEEN_TASKS_NS, work.submitted + DISPATCH_NS)
+    def begin_of(self, task: SubmittedTask) -> float:
+        return max(self._free[task.stream] + BETWEEN_TASKS_NS, task.submitted + DISPATCH_NS)
 
-    def run(self, work: Work, last_arrival: float) -> None:
-        begin = self.begin_of(work)
-        ready = {TaskType.EVENT_WAIT: self._event, TaskType.NOTIFY_WAIT: last_arrival}.get(work.type, begin)
-        end = self._free[work.stream] = max(begin, ready) + work.nanoseconds
-        if work.type == TaskType.EVENT_RECORD:
+    def run(self, task: SubmittedTask, last_arrival: float) -> None:
+        begin = self.begin_of(task)
+        ready = {TaskType.EVENT_WAIT: self._event, TaskType.NOTIFY_WAIT: last_arrival}.get(task.type, begin)
+        end = self._free[task.stream] = max(begin, ready) + task.nanoseconds
+        if task.type == TaskType.EVENT_RECORD:
             self._event = end
-        self._note(work, begin, end)
-        if work.type == TaskType.KERNEL_MIX_AIC:
-            self._note(work, begin + 500, end - 500, context=0)
+        self._log_run(task, begin, end)
+        if task.type == TaskType.KERNEL_MIX_AIC:
+            self._log_run(task, begin + 500, end - 500, context=0)
 
     def take_log(self) -> list[tuple[int, bytes]]:
         """The new records with their stamps, in order of time."""
         log, self._log = sorted(self._log), []
         return log
 
-    def _note(self, work: Work, begin: float, end: float, context: int | None = None) -> None:
+    def _log_run(self, task: SubmittedTask, begin: float, end: float, context: int | None = None) -> None:
         for stamp, ends in ((begin, False), (end, True)):
             if stamp < inf:
-                record = run_edge(int(stamp), work.task, end=ends, stream=work.stream, context=context)
+                record = run_edge(int(stamp), task.task_id, end=ends, stream=task.stream, context=context)
                 self._log.append((int(stamp), record))
 
 
-def run_together(devices: Sequence[Device], submitted: Sequence[Sequence[Work]]) -> None:
+def run_together(devices: Sequence[SimulatedDevice], submitted: Sequence[Sequence[SubmittedTask]]) -> None:
     for row in zip_longest(*submitted):
         pairs = list(zip(devices, row, strict=True))
-        last_arrival = max(device.begin_of(work) if work else inf for device, work in pairs)
-        for device, work in pairs:
-            if work:
-                device.run(work, last_arrival)
+        last_arrival = max(device.begin_of(task) if task else inf for device, task in pairs)
+        for device, task in pairs:
+            if task:
+                device.run(task, last_arrival)

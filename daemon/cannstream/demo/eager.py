@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cannstream.demo import records
-from cannstream.demo.devices import Work
+from cannstream.demo.devices import SubmittedTask
 from cannstream.demo.model import STEP, Collective, Copy, Kernel
-from cannstream.demo.records import KERNEL_LAUNCH, LAUNCH, MASTER, NONE, Core, Record, SpanType, TaskType, acl_call
+from cannstream.demo.records import KERNEL_LAUNCH, LAUNCH, MASTER, NONE, Core, HostRecord, SpanType, TaskType, acl_call
 
 STEP_NS = 250_000_000
 COMPUTE_STREAM, HCCL_STREAM = 2, 7
@@ -33,6 +33,8 @@ _FAULTY_PLACE = max(place for place, operation in enumerate(STEP) if isinstance(
 
 
 class EagerRank:
+    """Simulates one rank's host thread, on a clock of its own. A rank always gives the same records."""
+
     def __init__(self, rank: int, ranks: int, thread: int, start: int) -> None:
         self.rank = rank
         self.ranks = ranks
@@ -41,14 +43,14 @@ class EagerRank:
         # The rank's own clock. A record is due when the real clock has reached the value this has as it is yielded.
         self.now = start
         # What the latest step gave the device to do.
-        self.work: list[Work] = []
+        self.tasks: list[SubmittedTask] = []
         self.hung = False
         self._random = random.Random(rank)
-        self._submitted: Counter[int] = Counter()
+        self._task_counts: Counter[int] = Counter()
         self._fault: str | None = None
 
-    def launch_step(self, fault: str | None) -> Iterator[Record]:
-        self.work = []
+    def launch_step(self, fault: str | None) -> Iterator[HostRecord]:
+        self.tasks = []
         self._fault = fault
         if fault == "loader":
             self.now += _LOADER_NS
@@ -67,13 +69,13 @@ class EagerRank:
                 case Collective():
                     yield from self._collective(operation)
 
-    def synchronize(self, step: int, device_done: int) -> Record:
+    def synchronize(self, step: int, device_done: int) -> HostRecord:
         """The host has run ahead, and waits for the device. A healthy step is stretched to `STEP_NS`."""
         begin = self._spend(50)
         self.now = max(self.now, device_done, self.start + (step + 1) * STEP_NS)
         return self._span(acl_call("aclrtSynchronizeStream"), begin)
 
-    def _kernel(self, kernel: Kernel) -> Iterator[Record]:
+    def _kernel(self, kernel: Kernel) -> Iterator[HostRecord]:
         name = f"{kernel.call}_{kernel.op_type}"
         task_type, blocks = _KERNEL_TASKS[kernel.core]
         mixed = kernel.core == Core.MIX_AIC
@@ -93,13 +95,13 @@ class EagerRank:
             yield records.context_id_info(self.now, name, [0], thread=self.thread)
         yield self._span(acl_call(kernel.call), call)
 
-    def _copy(self, copy: Copy) -> Iterator[Record]:
+    def _copy(self, copy: Copy) -> Iterator[HostRecord]:
         call = self._spend(1)
         yield from self._task(TaskType.MEMCPY_ASYNC, COMPUTE_STREAM)
         yield records.memcpy_info(self.now, copy.bytes, copy.direction, thread=self.thread)
         yield self._span(acl_call("aclrtMemcpyAsync"), call)
 
-    def _collective(self, collective: Collective) -> Iterator[Record]:
+    def _collective(self, collective: Collective) -> Iterator[HostRecord]:
         for call, task_type, stream in (
             ("aclrtRecordEvent", TaskType.EVENT_RECORD, COMPUTE_STREAM),
             ("aclrtStreamWaitEvent", TaskType.EVENT_WAIT, HCCL_STREAM),
@@ -116,7 +118,7 @@ class EagerRank:
         )
         yield records.hccl_op_info(self.now, collective.group, collective.count, algorithm="MESH", thread=self.thread)
 
-    def _exchange(self, collective: Collective, peer: int) -> Iterator[Record]:
+    def _exchange(self, collective: Collective, peer: int) -> Iterator[HostRecord]:
         share = collective.count * 2 // (self.ranks if collective.reduces else 1) // _ALIGNMENT * _ALIGNMENT
         transfer = (
             (TaskType.REDUCE_ASYNC_V2, "Reduce_Inline") if collective.reduces else (TaskType.MEMCPY_ASYNC, "Memcpy")
@@ -148,10 +150,10 @@ class EagerRank:
 
     def _task(
         self, task_type: TaskType, stream: int, run_us: float = _BRIEF_US, kernel: records.Name = 0
-    ) -> Iterator[Record]:
+    ) -> Iterator[HostRecord]:
         """The task's track record, after a flip if the stream's ids have run out."""
-        batch, task = divmod(self._submitted[stream], TASK_IDS)
-        self._submitted[stream] += 1
+        batch, task = divmod(self._task_counts[stream], TASK_IDS)
+        self._task_counts[stream] += 1
         flips = batch > 0 and task == 0
         yield records.task_track(
             self._spend(4),
@@ -166,9 +168,9 @@ class EagerRank:
         if flips:
             yield from self._task(task_type, stream, run_us, kernel)
         else:
-            self.work.append(Work(task_type, stream, task, self.now, int(run_us * 1000)))
+            self.tasks.append(SubmittedTask(task_type, stream, task, self.now, int(run_us * 1000)))
 
-    def _span(self, kind: SpanType, begin: int, item: records.Name = 0) -> Record:
+    def _span(self, kind: SpanType, begin: int, item: records.Name = 0) -> HostRecord:
         return records.span(kind, begin, self._spend(2), item, thread=self.thread)
 
     def _spend(self, about_us: int) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
-from cannstream.demo.records import Core, Tensor
+from cannstream.demo.records import Core, TensorDesc
 
 LAYERS = 6
 TOKENS, HIDDEN, INNER = 2048, 4096, 11008
@@ -14,11 +14,13 @@ _FLOPS_PER_US, _ELEMENTS_PER_US = 65e6, 100e3
 
 @dataclass(frozen=True, slots=True)
 class Kernel:
+    """An operator that the host launches with one ACL call, and that runs as one task."""
+
     call: str
     op_type: str
     core: Core
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
+    inputs: tuple[TensorDesc, ...]
+    outputs: tuple[TensorDesc, ...]
 
     @property
     def run_us(self) -> float:
@@ -31,12 +33,16 @@ class Kernel:
 
 @dataclass(frozen=True, slots=True)
 class Copy:
+    """A transfer between the host's memory and the device's."""
+
     bytes: int
     direction: int
 
 
 @dataclass(frozen=True, slots=True)
 class Collective:
+    """An HCCL operation that every rank of the job takes part in."""
+
     name: str
     group: str
     # Of two-byte elements.
@@ -46,21 +52,21 @@ class Collective:
 
 Operation = Kernel | Copy | Collective
 
-_ids = Tensor((TOKENS,), _INT64)
-_state = Tensor((TOKENS, HIDDEN))
-_inner = Tensor((TOKENS, INNER))
-_scale = Tensor((HIDDEN,))
-_loss = Tensor((1,), _FLOAT)
-_weight = Tensor((HIDDEN, INNER), _FLOAT)
+_ids = TensorDesc((TOKENS,), _INT64)
+_state = TensorDesc((TOKENS, HIDDEN))
+_inner = TensorDesc((TOKENS, INNER))
+_scale = TensorDesc((HIDDEN,))
+_loss = TensorDesc((1,), _FLOAT)
+_weight = TensorDesc((HIDDEN, INNER), _FLOAT)
 
 
-def _vector(op_type: str, inputs: tuple[Tensor, ...], *outputs: Tensor) -> Kernel:
+def _vector(op_type: str, inputs: tuple[TensorDesc, ...], *outputs: TensorDesc) -> Kernel:
     return Kernel(f"aclnn{op_type}", op_type, Core.AI_VECTOR_CORE, inputs, outputs)
 
 
 def _matmul(rows: int, shared: int, columns: int) -> Kernel:
-    inputs = (Tensor((rows, shared)), Tensor((shared, columns)))
-    return Kernel("aclnnMatmul", "MatMulV3", Core.AI_CORE, inputs, (Tensor((rows, columns)),))
+    inputs = (TensorDesc((rows, shared)), TensorDesc((shared, columns)))
+    return Kernel("aclnnMatmul", "MatMulV3", Core.AI_CORE, inputs, (TensorDesc((rows, columns)),))
 
 
 def _attention(op_type: str, inputs: int, outputs: int) -> Kernel:
@@ -75,7 +81,7 @@ _FORWARD = (
     _matmul(TOKENS, HIDDEN, HIDDEN),
     _vector("Add", (_state, _state), _state),
     _matmul(TOKENS, HIDDEN, 2 * INNER),
-    _vector("SwiGlu", (Tensor((TOKENS, 2 * INNER)),), _inner),
+    _vector("SwiGlu", (TensorDesc((TOKENS, 2 * INNER)),), _inner),
     _matmul(TOKENS, INNER, HIDDEN),
     _vector("Add", (_state, _state), _state),
 )
@@ -83,7 +89,7 @@ _FORWARD = (
 _BACKWARD = (
     _matmul(TOKENS, HIDDEN, INNER),
     _matmul(INNER, TOKENS, HIDDEN),
-    _vector("SwiGluGrad", (_inner, Tensor((TOKENS, 2 * INNER))), Tensor((TOKENS, 2 * INNER))),
+    _vector("SwiGluGrad", (_inner, TensorDesc((TOKENS, 2 * INNER))), TensorDesc((TOKENS, 2 * INNER))),
     _matmul(TOKENS, 2 * INNER, HIDDEN),
     _attention("FlashAttentionScoreGrad", 4, 3),
     _matmul(TOKENS, 3 * HIDDEN, HIDDEN),
@@ -93,11 +99,11 @@ _BACKWARD = (
 
 STEP: tuple[Operation, ...] = (
     Copy(TOKENS * 8, HOST_TO_DEVICE),
-    Kernel("aclnnEmbedding", "GatherV2", Core.AI_VECTOR_CORE, (Tensor((32000, HIDDEN)), _ids), (_state,)),
+    Kernel("aclnnEmbedding", "GatherV2", Core.AI_VECTOR_CORE, (TensorDesc((32000, HIDDEN)), _ids), (_state,)),
     *_FORWARD * LAYERS,
     _vector("CrossEntropyLoss", (_state, _ids), _loss),
     *_BACKWARD * LAYERS,
-    Kernel("aclnnIsFinite", "IsFinite", Core.AI_CPU, (_loss,), (Tensor((1,), 12),)),
+    Kernel("aclnnIsFinite", "IsFinite", Core.AI_CPU, (_loss,), (TensorDesc((1,), 12),)),
     *(_vector("ApplyAdamW", (_weight,) * 4, _weight, _weight, _weight),) * LAYERS,
     Copy(4, DEVICE_TO_HOST),
 )

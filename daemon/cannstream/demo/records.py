@@ -20,7 +20,9 @@ TENSORS_IN_A_RECORD = 5
 Name = str | int
 
 
-class Level(IntEnum):
+class ApiLevel(IntEnum):
+    """The layer of the CANN stack that reports a record, by the profiler's number for it."""
+
     ACL = 20000
     MODEL = 15000
     NODE = 10000
@@ -29,6 +31,8 @@ class Level(IntEnum):
 
 
 class TaskType(IntEnum):
+    """The runtime's number for a kind of task. A member's name is what the type dictionary gets."""
+
     KERNEL_AICORE = 0
     KERNEL_AICPU = 1
     EVENT_RECORD = 2
@@ -49,6 +53,8 @@ class TaskType(IntEnum):
 
 
 class Core(IntEnum):
+    """The unit of the chip that runs an operator, by the profiler's number for it."""
+
     AI_CORE = 0
     AI_CPU = 1
     AI_VECTOR_CORE = 2
@@ -60,29 +66,33 @@ class Core(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class SpanType:
+    """A kind of span. Its level and number go in the record, and its name in the type dictionary."""
+
     level: int
     number: int
     name: str
 
 
-MODEL_EXECUTE = SpanType(Level.MODEL, 1, "ModelExecute")
-MODEL_LOAD = SpanType(Level.MODEL, 2, "ModelLoad")
-LAUNCH = SpanType(Level.NODE, 5, "launch")
-STEP_INFO = SpanType(Level.NODE, 65542, "step_info")
-MASTER = SpanType(Level.HCCL, 65537, "master")
-SLAVE = SpanType(Level.HCCL, 65538, "slave")
-KERNEL_LAUNCH = SpanType(Level.RUNTIME, 1003, "KernelLaunch")
+MODEL_EXECUTE = SpanType(ApiLevel.MODEL, 1, "ModelExecute")
+MODEL_LOAD = SpanType(ApiLevel.MODEL, 2, "ModelLoad")
+LAUNCH = SpanType(ApiLevel.NODE, 5, "launch")
+STEP_INFO = SpanType(ApiLevel.NODE, 65542, "step_info")
+MASTER = SpanType(ApiLevel.HCCL, 65537, "master")
+SLAVE = SpanType(ApiLevel.HCCL, 65538, "slave")
+KERNEL_LAUNCH = SpanType(ApiLevel.RUNTIME, 1003, "KernelLaunch")
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
+class TensorDesc:
+    """An operator's input or output, with the profiler's numbers for its data type and format."""
+
     shape: tuple[int, ...]
     dtype: int = 1  # FLOAT16
     format: int = 2  # ND
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class HostRecord:
     """Bytes for the file `<aging or unaging>.<stream>.slice_<n>`, and the dictionary entries they need."""
 
     stream: str
@@ -99,15 +109,15 @@ def name_id(name: Name) -> int:
 
 def acl_call(name: str) -> SpanType:
     """ACL type numbers differ between processes, so any number that the dictionary explains will do."""
-    return SpanType(Level.ACL, 0x10000 + name_id(name) % 0xFF0000, name)
+    return SpanType(ApiLevel.ACL, 0x10000 + name_id(name) % 0xFF0000, name)
 
 
-def span(kind: SpanType, begin: int, end: int, item: Name = 0, *, request: int = 0, thread: int = THREAD) -> Record:
+def span(kind: SpanType, begin: int, end: int, item: Name = 0, *, request: int = 0, thread: int = THREAD) -> HostRecord:
     data = struct.pack("<HHIIIQQQ", MAGIC, kind.level, kind.number, thread, request, begin, end, name_id(item))
-    return Record("api_event.data", data, (item,), (kind,))
+    return HostRecord("api_event.data", data, (item,), (kind,))
 
 
-def edge(kind: SpanType, stamp: int, item: Name = 0, *, request: int = 0, thread: int = THREAD) -> Record:
+def edge(kind: SpanType, stamp: int, item: Name = 0, *, request: int = 0, thread: int = THREAD) -> HostRecord:
     """One end of a span. The same call with a later stamp gives the other."""
     return span(kind, stamp, NONE_64, item, request=request, thread=thread)
 
@@ -121,19 +131,14 @@ def task_track(
     device: int = 0,
     batch: int = 0,
     kernel: Name = 0,
-    blocks: tuple[int, int] | None = None,
-    simt: Sequence[int] | None = None,
+    extension: bytes = b"",
     thread: int = THREAD,
-) -> Record:
-    """Newer collectors add `blocks` (count and ratio) or `simt` (three grid sizes, then three block sizes)."""
-    body = struct.pack("<HHIQQ", device, stream, batch << 16 | task, task_type, name_id(kernel))
-    if blocks is not None:
-        body += struct.pack("<HHB11x", blocks[0], 0, blocks[1])
-    elif simt is not None:
-        body += struct.pack("<6H4x", *simt)
-    data = _framed(Level.RUNTIME, 802, thread, stamp, body, 64)
-    types = (SpanType(Level.RUNTIME, task_type, task_type.name),) if isinstance(task_type, TaskType) else ()
-    return Record("compact.task_track", data, (kernel,), types)
+) -> HostRecord:
+    """Newer collectors add an `extension`, which describes the launch."""
+    body = struct.pack("<HHIQQ", device, stream, batch << 16 | task, task_type, name_id(kernel)) + extension
+    data = framed(ApiLevel.RUNTIME, 802, thread, stamp, body, 64)
+    types = (SpanType(ApiLevel.RUNTIME, task_type, task_type.name),) if isinstance(task_type, TaskType) else ()
+    return HostRecord("compact.task_track", data, (kernel,), types)
 
 
 def node_basic_info(
@@ -146,14 +151,9 @@ def node_basic_info(
     ratio: int = 0,
     hf32: bool = False,
     thread: int = THREAD,
-) -> Record:
+) -> HostRecord:
     body = struct.pack("<QIQII", name_id(name), core, name_id(op_type), ratio << 16 | blocks, hf32)
-    return Record("compact.node_basic_info", _framed(Level.NODE, 0, thread, stamp, body, 64), (name, op_type))
-
-
-def node_attr_info(stamp: int, name: Name, attr_hash: int, *, thread: int = THREAD) -> Record:
-    body = struct.pack("<QIQ", name_id(name), 0, attr_hash)
-    return Record("compact.node_attr_info", _framed(Level.NODE, 9, thread, stamp, body, 64), (name,))
+    return HostRecord("compact.node_basic_info", framed(ApiLevel.NODE, 0, thread, stamp, body, 64), (name, op_type))
 
 
 def hccl_op_info(
@@ -166,52 +166,34 @@ def hccl_op_info(
     relay: bool = False,
     retry: bool = False,
     thread: int = THREAD,
-) -> Record:
+) -> HostRecord:
     body = struct.pack("<BBQQQ", relay | retry << 1, data_type, name_id(algorithm), count, name_id(group))
-    return Record("compact.hccl_op_info", _framed(Level.NODE, 10, thread, stamp, body, 64), (algorithm, group))
+    return HostRecord("compact.hccl_op_info", framed(ApiLevel.NODE, 10, thread, stamp, body, 64), (algorithm, group))
 
 
-def memcpy_info(stamp: int, size: int, direction: int, *, most: int = 64 << 20, thread: int = THREAD) -> Record:
+def memcpy_info(stamp: int, size: int, direction: int, *, most: int = 64 << 20, thread: int = THREAD) -> HostRecord:
     body = struct.pack("<QQH", size, most, direction)
-    return Record("compact.memcpy_info", _framed(Level.RUNTIME, 801, thread, stamp, body, 64))
-
-
-def capture_stream_info(
-    stamp: int,
-    model: int,
-    model_stream: int,
-    *,
-    original_stream: int = 1,
-    device: int = 0,
-    destroyed: bool = False,
-    thread: int = THREAD,
-) -> Record:
-    body = struct.pack("<5H", destroyed, model_stream, original_stream, model, device)
-    return Record("compact.capture_stream_info", _framed(Level.RUNTIME, 0, thread, stamp, body, 64))
-
-
-def expand_stream_spec(stamp: int, expanded: bool, *, thread: int = THREAD) -> Record:
-    return Record("compact.expand_stream_spec", _framed(Level.RUNTIME, 0, thread, stamp, bytes([expanded]), 64))
+    return HostRecord("compact.memcpy_info", framed(ApiLevel.RUNTIME, 801, thread, stamp, body, 64))
 
 
 def tensor_info(
-    stamp: int, name: Name, inputs: Sequence[Tensor], outputs: Sequence[Tensor] = (), *, thread: int = THREAD
-) -> Record:
+    stamp: int, name: Name, inputs: Sequence[TensorDesc], outputs: Sequence[TensorDesc] = (), *, thread: int = THREAD
+) -> HostRecord:
     """As many records as the tensors need, back to back."""
-    tensors = _tensors(inputs, outputs)
+    tensors = packed_tensors(inputs, outputs)
     data = b""
     for first in range(0, len(tensors), TENSORS_IN_A_RECORD):
         part = tensors[first : first + TENSORS_IN_A_RECORD]
-        data += _framed(Level.NODE, 1, thread, stamp, struct.pack("<QI", name_id(name), len(part)) + b"".join(part))
-    return Record("additional.tensor_info", data, (name,))
+        data += framed(ApiLevel.NODE, 1, thread, stamp, struct.pack("<QI", name_id(name), len(part)) + b"".join(part))
+    return HostRecord("additional.tensor_info", data, (name,))
 
 
 def context_id_info(
-    stamp: int, name: Name, ids: Sequence[int], *, level: int = Level.NODE, thread: int = THREAD
-) -> Record:
+    stamp: int, name: Name, ids: Sequence[int], *, level: int = ApiLevel.NODE, thread: int = THREAD
+) -> HostRecord:
     """At the HCCL level, `ids` is the first and the last of a range."""
     body = struct.pack(f"<QI{len(ids)}I", name_id(name), len(ids), *ids)
-    return Record("additional.context_id_info", _framed(level, 4, thread, stamp, body), (name,))
+    return HostRecord("additional.context_id_info", framed(level, 4, thread, stamp, body), (name,))
 
 
 def hccl_info(
@@ -232,50 +214,20 @@ def hccl_info(
     transport: int = NONE,
     rdma_type: int = NONE,
     thread: int = THREAD,
-) -> Record:
+) -> HostRecord:
     body = struct.pack("<3Q", name_id(name), 0, name_id(group))
     body += struct.pack("<6IQ2I", rank, remote_rank, rank_size, 0, plane, context, notify, 0, 0)
     body += struct.pack("<d3Q5I", estimated_us, 0, 0, size, NONE, data_type, link, transport, rdma_type)
-    return Record("additional.hccl_info", _framed(Level.HCCL, 0, thread, stamp, body), (name, group))
+    return HostRecord("additional.hccl_info", framed(ApiLevel.HCCL, 0, thread, stamp, body), (name, group))
 
 
 def fusion_op_info(
     stamp: int, name: Name, members: Sequence[Name], sizes: Sequence[int] = (0, 0, 0, 0), *, thread: int = THREAD
-) -> Record:
+) -> HostRecord:
     """`sizes` is the bytes of input, output, weights and workspace."""
     body = struct.pack("<QI5Q", name_id(name), len(members), *sizes, sum(sizes))
     body += struct.pack(f"<{len(members)}Q", *map(name_id, members))
-    return Record("additional.fusion_op_info", _framed(Level.NODE, 2, thread, stamp, body), (name, *members))
-
-
-def graph_id_map(stamp: int, name: Name, graph: int, model: int, *, thread: int = THREAD) -> Record:
-    body = struct.pack("<QII", name_id(name), graph, model)
-    return Record("additional.graph_id_map", _framed(Level.MODEL, 0, thread, stamp, body), (name,))
-
-
-def capture_op_info(
-    stamp: int,
-    name: Name,
-    op_type: Name,
-    task: int,
-    *,
-    stream: int = 1,
-    device: int = 0,
-    model: int = 0,
-    core: int = Core.AI_CORE,
-    blocks: int = 1,
-    attr_hash: int = 0,
-    hf32: bool = False,
-    inputs: Sequence[Tensor] = (),
-    outputs: Sequence[Tensor] = (),
-    variable: bool = False,
-    thread: int = THREAD,
-) -> Record:
-    tensors = _tensors(inputs, outputs)
-    body = struct.pack("<6I", model, device, stream, task, core, blocks)
-    body += struct.pack("<4Q2I", name_id(name), name_id(op_type), attr_hash, 0, hf32, len(tensors)) + b"".join(tensors)
-    data = _framed(Level.RUNTIME, 0, thread, stamp, body, 24 + len(body) if variable else 256)
-    return Record(f"{'variable' if variable else 'additional'}.capture_op_info", data, (name, op_type))
+    return HostRecord("additional.fusion_op_info", framed(ApiLevel.NODE, 2, thread, stamp, body), (name, *members))
 
 
 def run_edge(
@@ -297,7 +249,7 @@ def run(begin: int, end: int, task: int, *, stream: int = 1, context: int | None
     )
 
 
-def _tensors(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[bytes]:
+def packed_tensors(inputs: Sequence[TensorDesc], outputs: Sequence[TensorDesc]) -> list[bytes]:
     return [
         struct.pack("<3I8i", role, tensor.format, tensor.dtype, *tensor.shape, *[0] * (8 - len(tensor.shape)))
         for role, tensors in enumerate((inputs, outputs))
@@ -305,7 +257,7 @@ def _tensors(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[bytes]
     ]
 
 
-def _framed(level: int, record_type: int, thread: int, stamp: int, body: bytes, size: int = 256) -> bytes:
+def framed(level: int, record_type: int, thread: int, stamp: int, body: bytes, size: int = 256) -> bytes:
     data = struct.pack("<HHIIIQ", MAGIC, level, record_type, thread, len(body), stamp) + body
     if len(data) > size:
         raise ValueError(f"a body of {len(body)} bytes does not fit a record of {size}")

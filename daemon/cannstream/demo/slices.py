@@ -22,9 +22,11 @@ def _done(path: Path) -> Path:
 
 
 @dataclass(slots=True)
-class _Series:
+class _OpenSlice:
+    """The slice of a series that is being appended to."""
+
     number: int = 0
-    # Of the open slice, with what is not yet on disk.
+    # With what is not yet on disk.
     size: int = 0
     unwritten: bytearray = field(default_factory=bytearray)
 
@@ -37,44 +39,44 @@ class SliceFolder:
         self._path = path
         self._slice_bytes = slice_bytes
         self._storage_limit = storage_limit
-        self._series: dict[str, _Series] = {}
+        self._open: dict[str, _OpenSlice] = {}
         self._stored = 0
         self._deletable: deque[tuple[Path, int]] = deque()
 
     def add(self, name: str, data: bytes) -> None:
-        series = self._series.setdefault(name, _Series())
-        series.unwritten += data
-        series.size += len(data)
+        current = self._open.setdefault(name, _OpenSlice())
+        current.unwritten += data
+        current.size += len(data)
         self._stored += len(data)
-        if series.size >= self._slice_bytes:
-            self._close(name, series)
+        if current.size >= self._slice_bytes:
+            self._close(name, current)
 
     def flush(self) -> None:
-        for name, series in self._series.items():
-            self._write(name, series)
+        for name, current in self._open.items():
+            self._write(name, current)
 
     def close_slices(self) -> None:
         """Finish every open slice. What is added later begins new ones."""
-        for name, series in self._series.items():
-            if series.size:
-                self._close(name, series)
+        for name, current in self._open.items():
+            if current.size:
+                self._close(name, current)
 
-    def _slice(self, name: str, series: _Series) -> Path:
-        return self._path / f"{name}.slice_{series.number}"
+    def _slice(self, name: str, current: _OpenSlice) -> Path:
+        return self._path / f"{name}.slice_{current.number}"
 
-    def _write(self, name: str, series: _Series) -> None:
-        if series.unwritten:
-            append(self._slice(name, series), bytes(series.unwritten))
-            series.unwritten.clear()
+    def _write(self, name: str, current: _OpenSlice) -> None:
+        if current.unwritten:
+            append(self._slice(name, current), bytes(current.unwritten))
+            current.unwritten.clear()
 
-    def _close(self, name: str, series: _Series) -> None:
-        self._write(name, series)
-        path = self._slice(name, series)
+    def _close(self, name: str, current: _OpenSlice) -> None:
+        self._write(name, current)
+        path = self._slice(name, current)
         mark_done(path)
         if not name.startswith("unaging."):
-            self._deletable.append((path, series.size))
-        series.number += 1
-        series.size = 0
+            self._deletable.append((path, current.size))
+        current.number += 1
+        current.size = 0
         self._age()
 
     def _age(self) -> None:

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from cannstream.demo.records import Record, name_id
+from cannstream.demo.records import HostRecord, name_id
 from cannstream.demo.slices import SLICE_BYTES, SliceFolder, append, mark_done
 
 
@@ -45,16 +45,14 @@ class Process:
     level: int = 1
 
 
-class _Folder:
-    """The control files of the host's or a device's folder. A device's have its number after their names."""
+class _ControlFiles:
+    """Makes the host's or a device's folder, and writes its control files. A device's have its number at the end."""
 
-    def __init__(self, path: Path, origin: Origin, suffix: str = "") -> None:
+    def __init__(self, path: Path, process: Process, origin: Origin, device: dict[str, object] | None = None) -> None:
         path.mkdir(0o750)
-        self.path = path
+        self._path = path
         self._origin = origin
-        self._suffix = suffix
-
-    def describe(self, process: Process, devices: list[dict[str, object]]) -> None:
+        self._suffix = f".{device['id']}" if device else ""
         info = {
             "version": "1.0",
             "platform_version": str(process.platform),
@@ -64,21 +62,19 @@ class _Folder:
             "pid_name": process.name,
             "rank_id": process.rank,
             "CPU": [{"Id": 0, "Frequency": ""}],
-            "DeviceInfo": devices,
+            "DeviceInfo": [device] if device else [],
         }
         self.write("info.json", json.dumps(info))
         self.write("sample.json", json.dumps({"profLevel": f"l{process.level}"}))
-        title = f"Device{devices[0]['id']}" if devices else "Host"
-        self.write(
-            "host_start.log", f"[{title}]\nclock_monotonic_raw: {self._origin.stamp}\ncntvct: 0\ncntvct_diff: 0\n"
-        )
+        title = f"Device{device['id']}" if device else "Host"
+        self.write("host_start.log", f"[{title}]\nclock_monotonic_raw: {origin.stamp}\ncntvct: 0\ncntvct_diff: 0\n")
 
-    def moment(self, file: str, key: str, stamp: int) -> None:
+    def write_time(self, file: str, key: str, stamp: int) -> None:
         fields = {"collectionTimeBegin": "", "collectionTimeEnd": "", "clockMonotonicRaw": str(stamp)}
         self.write(file, json.dumps(fields | {key: str(self._origin.wall_ns(stamp) // 1000)}))
 
     def write(self, name: str, text: str) -> None:
-        path = self.path / (name if name == "sample.json" else name + self._suffix)
+        path = self._path / (name if name == "sample.json" else name + self._suffix)
         append(path, text.encode())
         mark_done(path)
 
@@ -91,14 +87,13 @@ class DeviceWriter:
         self._burst_bytes = burst_bytes
         self._name = f"stars_soc.data.{number}"
         self._gathered = bytearray()
-        self._folder = _Folder(capture.path / f"device_{number}", capture.origin, f".{number}")
-        self.path = self._folder.path
+        self.path = capture.path / f"device_{number}"
+        cores = {"id": number, "ai_core_num": 24, "aiv_num": 48, "hwts_frequency": str(mhz)}
+        self._control = _ControlFiles(self.path, capture.process, capture.origin, cores)
         self.data = SliceFolder(self.path / "data", slice_bytes, capture.storage_limit)
         began = capture.origin.stamp
-        cores = {"id": number, "ai_core_num": 24, "aiv_num": 48, "hwts_frequency": str(mhz)}
-        self._folder.describe(capture.process, [cores])
-        self._folder.write("dev_start.log", f"clock_monotonic_raw: {began}\ncntvct: {self.counter(began)}\n")
-        self._folder.moment("start_info", "collectionTimeBegin", began)
+        self._control.write("dev_start.log", f"clock_monotonic_raw: {began}\ncntvct: {self.counter(began)}\n")
+        self._control.write_time("start_info", "collectionTimeBegin", began)
 
     def counter(self, stamp: int) -> int:
         """What the device's counter reads at a stamp of the host."""
@@ -118,10 +113,12 @@ class DeviceWriter:
     def close(self, stamp: int) -> None:
         self.flush()
         self.data.close_slices()
-        self._folder.moment("end_info", "collectionTimeEnd", stamp)
+        self._control.write_time("end_info", "collectionTimeEnd", stamp)
 
 
 class CaptureWriter:
+    """Writes a capture folder as the collector would. The same calls always give the same bytes."""
+
     def __init__(
         self,
         path: Path,
@@ -138,12 +135,11 @@ class CaptureWriter:
         self.origin = origin or Origin()
         self.storage_limit = storage_limit
         path.mkdir(0o750, parents=True)
-        self._host = _Folder(path / "host", self.origin)
+        self._control = _ControlFiles(path / "host", self.process, self.origin)
         self._devices: dict[int, DeviceWriter] = {}
         self.data = SliceFolder(path / "host" / "data", slice_bytes, storage_limit)
         self._known: set[tuple[str, str]] = set()
         self._unwritten: list[tuple[str, str]] = []
-        self._host.describe(self.process, [])
         if start_info:
             self.write_start_info()
 
@@ -153,7 +149,7 @@ class CaptureWriter:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def add(self, *records: Record, aging: bool = True) -> None:
+    def add(self, *records: HostRecord, aging: bool = True) -> None:
         for record in records:
             self.data.add(f"{'aging' if aging else 'unaging'}.{record.stream}", record.data)
             for name in record.names:
@@ -181,12 +177,12 @@ class CaptureWriter:
         self.flush()
 
     def write_start_info(self) -> None:
-        self._host.moment("start_info", "collectionTimeBegin", self.origin.stamp)
+        self._control.write_time("start_info", "collectionTimeBegin", self.origin.stamp)
 
     def close(self, stamp: int | None = None) -> None:
         """Stop cleanly at `stamp`, by default a second in. As with the collector, some writes follow the marker."""
         stamp = self.origin.stamp + 10**9 if stamp is None else stamp
-        self._host.moment("end_info", "collectionTimeEnd", stamp)
+        self._control.write_time("end_info", "collectionTimeEnd", stamp)
         self.flush_names()
         self.data.close_slices()
         for device in self._devices.values():
