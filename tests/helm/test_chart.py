@@ -11,7 +11,7 @@ import yaml
 
 from cannstream.cli import commands
 from cannstream.cli.settings import Setting
-from cannstream.cli.values import Number, OneOf, Pattern
+from cannstream.cli.values import Number, OneOf, path_pattern
 from cannstream.events.labels import WELL_KNOWN
 from cannstream.metrics.catalog import RESERVED_LABELS
 from support.kubernetes import CHART, ROOT, helm, loaded, needs, output, render, settings
@@ -193,7 +193,7 @@ def test_a_mistake_is_named(values, named):
 def test_a_pattern_installs_only_if_the_daemon_takes_it(pattern):
     result = helm("template", CHART, values={"settings": {"path_pattern": [pattern]}})
     try:
-        Pattern().parse(pattern)
+        path_pattern.parse(pattern)
     except ValueError:
         assert result.returncode and re.search("path_pattern|is taken", result.stderr)
     else:

@@ -6,9 +6,8 @@ import subprocess
 import pytest
 from rich.cells import cell_len
 
-from cannstream.events.text import printable
-from cannstream.views.board import frame
-from cannstream.views.scrape import Away, History, parse
+from cannstream.views.scrape import ScrapeError, ScrapeHistory, parse
+from cannstream.views.top import frame
 from support.command import cannstream, metrics_url, started, wait_for
 
 
@@ -35,9 +34,9 @@ cannstream_device_seconds_total{{capture="{name}",kind="compute",op_type="MatMul
 
 
 def shown(*answers, every=2, width=100, height=None):
-    history = History()
+    history = ScrapeHistory()
     readings = [history.add(at * every, parse(answer)) for at, answer in enumerate(answers)]
-    return [line.plain for line in frame(readings[-1], "here:1", width, height, printable)]
+    return [line.plain for line in frame(readings[-1], "here:1", width, height)]
 
 
 def words(lines):
@@ -81,10 +80,10 @@ def test_damaged_answers_are_shown_or_refused():
         answer[chance.randrange(len(answer))] = chance.choice(b'\0\xff\n{}",=# -e9')
         try:
             outcomes.add(bool(shown(metrics(1, 0), bytes(answer))))
-        except Away:
+        except ScrapeError:
             outcomes.add(False)
     assert outcomes == {True, False}
-    with pytest.raises(Away, match="not those of a cannstream daemon"):
+    with pytest.raises(ScrapeError, match="not those of a cannstream daemon"):
         parse(b"up 1\n")
 
 

@@ -6,9 +6,9 @@ import pytest
 from click.testing import CliRunner
 
 from cannstream.cli import commands
-from cannstream.cli.trace import duration_ns, moment_ns
+from cannstream.cli.trace import duration_ns, timestamp_ns
 from cannstream.errors import CommandError
-from cannstream.views import excerpt
+from cannstream.views import selection
 from cannstream.views.perfetto import MOST_LANES, Slice, TraceWriter
 from support.command import cannstream
 from support.shared import CORPUS, needs_shared
@@ -104,7 +104,7 @@ def test_an_impossible_time_costs_only_its_event(drawn):
 
 
 def test_an_empty_or_overfull_window_writes_nothing(drawn, monkeypatch, tmp_path):
-    monkeypatch.setattr(excerpt, "MOST_EVENTS", 2)
+    monkeypatch.setattr(selection, "MOST_EVENTS", 2)
     events = [api(str(at), at, at) for at in range(3)]
     with pytest.raises(CommandError, match=r"has 3 events.*--length"):
         drawn(events)
@@ -137,8 +137,8 @@ def test_past_the_last_lane_a_slice_is_a_mark_that_gives_its_end():
 
 def test_times_as_people_type_them():
     assert [duration_ns(text) for text in ("1.000000001", " 200 MS", ".5m")] == [10**9 + 1, 2 * 10**8, 30 * 10**9]
-    assert moment_ns("2026-09-21 22:13:20.000000001+08:00") == moment_ns(f" {T} ") == T
-    for parse, text in [(duration_ns, "-1"), (moment_ns, "1790000000"), (moment_ns, "2026-09-21T14:13:20")]:
+    assert timestamp_ns("2026-09-21 22:13:20.000000001+08:00") == timestamp_ns(f" {T} ") == T
+    for parse, text in [(duration_ns, "-1"), (timestamp_ns, "1790000000"), (timestamp_ns, "2026-09-21T14:13:20")]:
         with pytest.raises(ValueError, match=text):
             parse(text)
 
@@ -152,7 +152,7 @@ def test_the_source_is_never_overwritten(tmp_path):
 @needs_shared
 def test_a_folder_and_its_events_give_one_trace(tmp_path):
     folder = CORPUS / "real-910b-torch-matmul"
-    lines = cannstream("replay", folder, "--types", ",".join(excerpt.DRAWN_TYPES)).stdout
+    lines = cannstream("replay", folder, "--types", ",".join(selection.DRAWN_TYPES)).stdout
     assert cannstream("trace", folder, "-o", tmp_path / "a").returncode == 0
     assert cannstream("trace", "-", "-o", tmp_path / "b", input=lines).returncode == 0
     data = (tmp_path / "a").read_bytes()
@@ -168,7 +168,7 @@ def test_a_folder_and_its_events_give_one_trace(tmp_path):
 @needs_shared
 def test_a_topic_gives_the_trace_of_its_captures(kafka, tmp_path):
     folder, url = CORPUS / "made-hccl-plain", kafka.url(kafka.create_topic())
-    assert cannstream("replay", folder, "--types", ",".join(excerpt.DRAWN_TYPES), "--sink", url).returncode == 0
+    assert cannstream("replay", folder, "--types", ",".join(selection.DRAWN_TYPES), "--sink", url).returncode == 0
     assert cannstream("trace", url, "-o", tmp_path / "a").returncode == 0
     assert cannstream("trace", folder, "-o", tmp_path / "b").returncode == 0
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()

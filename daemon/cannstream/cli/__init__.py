@@ -13,6 +13,8 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 from cannstream.cli import advise, cluster, demo, doctor, replay, run, top, trace
 from cannstream.cli.terminal import say
 from cannstream.errors import CommandError
+from cannstream.kafka.connection import BrokerError
+from cannstream.reader.source import ReadError
 from cannstream.sinks.base import SinkError
 
 __all__ = ["main"]
@@ -39,7 +41,7 @@ def main() -> NoReturn:
         _fail(error.format_message(), error.exit_code)
     except click.Abort:
         _fail("interrupted")
-    except (CommandError, SinkError, OSError) as error:
+    except (CommandError, SinkError, ReadError, BrokerError, OSError) as error:
         _fail(str(error))
     except Exception as error:
         logging.getLogger(__name__).debug("unexpected error", exc_info=True)

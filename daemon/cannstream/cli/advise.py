@@ -14,7 +14,7 @@ from click.core import ParameterSource
 from cannstream.cli import common
 from cannstream.cli.settings import setting
 from cannstream.cli.terminal import say
-from cannstream.cli.values import FilePath, Number, OneOf, SinkTarget
+from cannstream.cli.values import Number, OneOf, file_path, sink_target
 from cannstream.engine.options import EventOptions
 from cannstream.events.text import counted, printable
 from cannstream.kafka.connection import is_kafka
@@ -29,8 +29,8 @@ _STANDARD_OUTPUT = ("-", "/dev/stdout")
 
 
 @click.command()
-@click.argument("dumps", metavar="DUMP...", nargs=-1, required=True, type=FilePath())
-@setting("--profile", type=FilePath(), help="Prices the findings: a capture, a folder of them, or a file of events.")
+@click.argument("dumps", metavar="DUMP...", nargs=-1, required=True, type=file_path)
+@setting("--profile", type=file_path, help="Prices the findings: a capture, a folder of them, or a file of events.")
 @setting(
     "--architecture", type=OneOf(("2201", "3510", "5102")), default="2201", help="The chip whose fusion limits apply."
 )
@@ -40,7 +40,7 @@ _STANDARD_OUTPUT = ("-", "/dev/stdout")
 @setting("--dot", type=Number(int, 1, 10**9), help="Print finding N as a Graphviz drawing, in place of the report.")
 @setting(
     "--sink",
-    type=SinkTarget(),
+    type=sink_target,
     help="Also send all findings as events: to a file, to kafka://HOST:PORT[,HOST:PORT]/TOPIC, or to -.",
 )
 @setting("--encoding", type=OneOf(("json", "msgpack")), default="json", help="How events for the sink are encoded.")

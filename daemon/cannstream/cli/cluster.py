@@ -1,6 +1,5 @@
 """`cannstream cluster`: findings across ranks."""
 
-import asyncio
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,11 +9,9 @@ import uvloop
 from cannstream.cli import common
 from cannstream.cli.settings import gather, setting
 from cannstream.cli.terminal import say
-from cannstream.cli.values import Endpoint, HostAndPort, Number, OneOf, Text
-from cannstream.errors import CommandError
+from cannstream.cli.values import Endpoint, Number, OneOf, host_and_port, plain_text
 from cannstream.events.text import counted
-from cannstream.kafka.connection import BrokerError, KafkaOptions, is_kafka
-from cannstream.reader.source import ReadError
+from cannstream.kafka.connection import is_kafka
 
 _KAFKA_LISTEN = Endpoint("127.0.0.1", 9479)
 
@@ -22,7 +19,7 @@ _KAFKA_LISTEN = Endpoint("127.0.0.1", 9479)
 @click.command()
 @setting(
     "--source",
-    type=Text(),
+    type=plain_text,
     metavar="SOURCE",
     default="-",
     help="Where events come from: - for standard input, a file, or kafka://HOST:PORT[,HOST:PORT]/TOPIC.",
@@ -43,12 +40,12 @@ _KAFKA_LISTEN = Endpoint("127.0.0.1", 9479)
 )
 @setting(
     "--listen",
-    type=HostAndPort(),
+    type=host_and_port,
     help=f"Where to serve /metrics, /healthz and /readyz.  [default: {_KAFKA_LISTEN} for a Kafka source]",
 )
 @setting(
     "--kafka-consumer-group",
-    type=Text(),
+    type=plain_text,
     metavar="NAME",
     default="cannstream-cluster",
     help="Processes with the same name share the topic's partitions.",
@@ -61,10 +58,7 @@ def cluster(**values: Any) -> None:
     Lines up the collectives of all ranks, and sends `finding` events. Reads a file to its end, and Kafka until SIGTERM
     or SIGINT. A file sink is appended to.
     """
-    try:
-        uvloop.run(_cluster(values))
-    except (ReadError, BrokerError) as error:
-        raise CommandError(str(error)) from None
+    uvloop.run(_cluster(values))
 
 
 async def _cluster(values: dict[str, Any]) -> None:
@@ -83,18 +77,13 @@ async def _cluster(values: dict[str, Any]) -> None:
         if from_kafka:
             from cannstream.cluster.consumer import follow_topic
 
-            options = gather(KafkaOptions, values, "kafka_")
-            reading = follow_topic(service, source, options, values["kafka_consumer_group"])
+            reading = follow_topic(service, source, common.kafka_options(values), values["kafka_consumer_group"])
         else:
             reading = service.read_file(source)
         await sink.start()
-        work = asyncio.create_task(reading)
-        common.on_stop_signal(work.cancel)
         try:
-            await work
-        except asyncio.CancelledError:
-            if not from_kafka:
-                raise click.Abort from None
+            if not await common.unless_stopped(reading) and not from_kafka:
+                raise click.Abort
         finally:
             await sink.close()
     figures = service.cluster.figures

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import signal
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,17 +13,16 @@ from cannstream.cli.settings import Secret, config_setting, gather, setting, tog
 from cannstream.cli.terminal import LOG_LEVELS, start_logging
 from cannstream.cli.values import (
     Endpoint,
-    FilePath,
-    HostAndPort,
-    Label,
     LabelNames,
-    Listed,
     Number,
     OneOf,
-    Pattern,
     Several,
-    SinkTarget,
-    Text,
+    file_path,
+    host_and_port,
+    label_pair,
+    path_pattern,
+    plain_text,
+    sink_target,
 )
 from cannstream.engine.options import EventOptions
 from cannstream.errors import CommandError
@@ -65,27 +64,28 @@ general_settings = together(
     ),
 )
 
+_TASK_KINDS = Several(OneOf(("compute", "hccl", "host")))
 _NUMBERS = Several(Number(int, 0, 2**31 - 1))
 
 origin_settings = together(
-    setting("--node", type=Text(), metavar="NAME", help="The node's name in events.  [default: the host name]"),
-    setting("--label", "labels", type=Label(), multiple=True, callback=_labels, help="Put on every event. Repeats."),
+    setting("--node", type=plain_text, metavar="NAME", help="The node's name in events.  [default: the host name]"),
+    setting("--label", "labels", type=label_pair, multiple=True, callback=_labels, help="Put on every event. Repeats."),
 )
 
 event_settings = together(
     setting("--encoding", type=OneOf(("json", "msgpack")), default="json", help="How events are encoded."),
     setting(
         "--types",
-        type=Listed(EVENT_TYPES),
+        type=Several(OneOf(EVENT_TYPES)),
         default=",".join(DEFAULT_TYPES),
         help=f"The event types to send, of {', '.join(EVENT_TYPES)}.",
     ),
-    setting("--only-kinds", type=Listed(("compute", "hccl", "host")), help="Send only tasks and runs of these kinds."),
+    setting("--only-kinds", type=_TASK_KINDS, help="Send only tasks and runs of these kinds."),
     setting("--only-ranks", type=_NUMBERS, help="Send tasks, runs and host calls only for these ranks."),
     setting("--only-devices", type=_NUMBERS, help="Send only the tasks and runs of these devices."),
     setting(
         "--only-operators",
-        type=Several(Text()),
+        type=Several(plain_text),
         help="Send only tasks and runs whose operator has one of these names or types. * stands for any text.",
     ),
     setting(
@@ -98,25 +98,25 @@ event_settings = together(
     setting(
         "--path-pattern",
         "path_patterns",
-        type=Pattern(),
+        type=path_pattern,
         multiple=True,
         help="Takes labels from the folders above a capture, as in {namespace}/{job}/{pod_name}. Repeats.",
     ),
     setting(
         "--labels-file-keys",
-        type=LabelNames(),
+        type=LabelNames(plain_text),
         default=",".join(WELL_KNOWN),
         help="The labels that a job may set in its cannstream.labels file, or none.",
     ),
     setting(
         "--kafka-cluster-topic",
-        type=Text(),
+        type=plain_text,
         metavar="TOPIC",
         help="Also send what `cluster` needs to this topic, keyed by job and group.",
     ),
 )
 
-_FILE = {"type": FilePath(), "metavar": "FILE"}
+_FILE = {"type": file_path, "metavar": "FILE"}
 
 kafka_settings = together(
     setting("--kafka-tls", is_flag=True, help="Use TLS. A CA file or a client certificate also turns it on."),
@@ -128,7 +128,7 @@ kafka_settings = together(
         "--kafka-key-password-file", **_FILE, help="Holds the key's password. Or set CANNSTREAM_KAFKA_KEY_PASSWORD."
     ),
     setting("--kafka-sasl-mechanism", type=OneOf(SASL_MECHANISMS), help="How to log in."),
-    setting("--kafka-username", type=Text(), metavar="NAME", help="The SASL user."),
+    setting("--kafka-username", type=plain_text, metavar="NAME", help="The SASL user."),
     setting("--kafka-password", cls=Secret),
     setting("--kafka-password-file", **_FILE, help="Holds the SASL password. Or set CANNSTREAM_KAFKA_PASSWORD."),
     setting("--kafka-pack", is_flag=True, help="Send many events in one message, as an array."),
@@ -148,16 +148,20 @@ workers_setting = setting(
 
 def sink_setting(default: str) -> Callable[[Any], Any]:
     text = "Where events go: - for standard output, a file, or kafka://HOST:PORT[,HOST:PORT]/TOPIC."
-    return setting("--sink", type=SinkTarget(), default=default, help=text)
+    return setting("--sink", type=sink_target, default=default, help=text)
 
 
 def listen_setting(default: str) -> Callable[[Any], Any]:
     text = "Where to serve /metrics, /healthz and /readyz. Port 0 takes a free one."
-    return setting("--listen", type=HostAndPort(), default=default, help=text)
+    return setting("--listen", type=host_and_port, default=default, help=text)
 
 
 def event_options(values: dict[str, Any]) -> EventOptions:
     return gather(EventOptions, values)
+
+
+def kafka_options(values: dict[str, Any]) -> KafkaOptions:
+    return gather(KafkaOptions, values, "kafka_")
 
 
 def chosen_sink(values: dict[str, Any], *, append: bool) -> Sink:
@@ -169,7 +173,7 @@ def chosen_sink(values: dict[str, Any], *, append: bool) -> Sink:
         values["sink"],
         values["encoding"],
         append=append,
-        kafka=gather(KafkaOptions, values, "kafka_"),
+        kafka=kafka_options(values),
         shared=values.get("workers", 1) > 1,
     )
 
@@ -191,6 +195,15 @@ def _check_cluster_topic(topic: str, sink: str, types: Sequence[str]) -> None:
 def on_stop_signal(callback: Callable[[], object]) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, callback)
+
+
+async def unless_stopped(work: Coroutine[Any, Any, None]) -> bool:
+    """Returns whether the work came to its end. A stop signal cancels it."""
+    task = asyncio.create_task(work)
+    on_stop_signal(task.cancel)
+    with suppress(asyncio.CancelledError):
+        await task
+    return not task.cancelled()
 
 
 def listening(listen: Endpoint, daemon: "Daemon", sink: Sink) -> AbstractContextManager[None]:

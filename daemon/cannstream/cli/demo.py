@@ -16,7 +16,7 @@ import uvloop
 from cannstream.cli import common
 from cannstream.cli.settings import setting
 from cannstream.cli.terminal import say
-from cannstream.cli.values import FilePath, Number, OneOf
+from cannstream.cli.values import Number, OneOf, file_path
 from cannstream.errors import CommandError
 from cannstream.service.options import DaemonOptions
 
@@ -28,14 +28,16 @@ HANG_SECONDS = 3.0
 
 
 class _FaultAndRank(OneOf):
+    """Takes a kind of fault, which a colon and a rank's number may follow."""
+
     def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
         return f"{super().get_metavar(param, ctx)}[:RANK]"
 
-    def parse(self, text: str) -> tuple[str, int | None]:
+    def _parse(self, text: str) -> tuple[str, int | None]:
         kind, colon, rank = text.partition(":")
         if colon and not rank.strip().isdecimal():
             raise ValueError(f"{rank!r} is not a rank's number")
-        return super().parse(kind), int(rank) if colon else None
+        return super()._parse(kind), int(rank) if colon else None
 
 
 def _placed(kind: str, rank: int | None, ranks: int) -> tuple[str, int | None]:
@@ -52,7 +54,7 @@ def _placed(kind: str, rank: int | None, ranks: int) -> tuple[str, int | None]:
 @setting("--fault", type=_FaultAndRank(FAULTS), help="What goes wrong, three seconds in, and on which rank.")
 @setting(
     "--write-graph",
-    type=FilePath(),
+    type=file_path,
     metavar="DIR",
     help="Only write a graph's dump and a matching capture to this folder, for `cannstream advise`.",
 )
@@ -94,7 +96,7 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     common.on_stop_signal(stop_job.set)
 
     from cannstream.capture import labels_file
-    from cannstream.cli.demo_view import View
+    from cannstream.cli.demo_view import DemoView
     from cannstream.cluster.collector import ClusterCollector
     from cannstream.cluster.core import TYPES, Cluster, ClusterOptions
     from cannstream.cluster.runner import TICK_SECONDS, Service
@@ -138,7 +140,7 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
 
     screen = sys.stderr if values["sink"] == "-" else sys.stdout
     live = screen.isatty() and not (values["sink"] == "-" and sys.stdout.isatty())
-    view = View(daemon, cluster, sink, screen, live=live)
+    view = DemoView(daemon, cluster, sink, screen, live=live)
     with common.listening(values["listen"], daemon, sink):
         log.info("a simulated job of %d ranks writes to %s", ranks, options.watch[0])
         following = asyncio.create_task(daemon.run(stop_daemon))

@@ -16,6 +16,7 @@ from rich.text import Text
 from cannstream.cli.terminal import summary
 from cannstream.cluster.core import Cluster
 from cannstream.demo.observed_sink import ObservedSink
+from cannstream.events.table import Fields
 from cannstream.events.text import printable
 from cannstream.metrics import catalog
 from cannstream.service.daemon import Daemon
@@ -26,10 +27,8 @@ TOP_ROWS = 4
 SHOWN_FINDINGS = 3
 BAR_WIDTH = 20
 
-Event = dict[str, Any]
 
-
-class View:
+class DemoView:
     """Redraws in place if `live`. Otherwise prints a line, a whole event and any new findings at each refresh."""
 
     def __init__(self, daemon: Daemon, cluster: Cluster, sink: ObservedSink, screen: TextIO, *, live: bool) -> None:
@@ -39,10 +38,10 @@ class View:
         self._screen = screen
         self._live = live
         self._began = time.monotonic()
-        self._recent: deque[Event] = deque(maxlen=RECENT_EVENTS)
+        self._recent: deque[Fields] = deque(maxlen=RECENT_EVENTS)
         self._shown: Counter[str] = Counter()
-        self._findings: dict[str, Event] = {}
-        sink.listen(("finding",), self._note)
+        self._findings: dict[str, Fields] = {}
+        sink.listen(("finding",), self._on_finding)
 
     async def show(self, until: asyncio.Future[Any]) -> None:
         if not self._live:
@@ -63,7 +62,7 @@ class View:
                     self._recent.append(event)
                 display.update(self._page(), refresh=True)
 
-    def _note(self, finding: Event) -> None:
+    def _on_finding(self, finding: Fields) -> None:
         if finding.get("retracted"):
             self._findings.pop(finding["id"], None)
             return
@@ -72,7 +71,7 @@ class View:
         if is_news and not self._live:
             print(printable(f"{_title(finding)}: {finding['summary']}"), file=self._screen)
 
-    def _pick(self, number: int) -> list[Event]:
+    def _pick(self, number: int) -> list[Fields]:
         """Some of the latest events, of the kinds that have been shown least."""
         events = [event for event in self._sink.take() if not event.get("retracted")]
         random.shuffle(events)
@@ -112,9 +111,9 @@ class View:
         rows = [(_kind(event), str(event.get("device_id", "")), _name(event), _detail(event)) for event in self._recent]
         recent = _table(["Event", "Device", "Name", Column("", ratio=1)], rows)
         recent.expand = True
-        return Group("", Text(self._headline(), "bold"), "", self._verdicts(), "", figures, "", recent)
+        return Group("", Text(self._headline(), "bold"), "", self._findings_table(), "", figures, "", recent)
 
-    def _verdicts(self) -> RenderableType:
+    def _findings_table(self) -> RenderableType:
         if not self._findings:
             return Text("No findings.", "green")
         # Open ones first, and of those the ones across ranks.
@@ -148,20 +147,20 @@ def _table(columns: list[str | Column], rows: list[Any]) -> Table:
     return table
 
 
-def _title(finding: Event) -> str:
+def _title(finding: Fields) -> str:
     return f"{finding['rule']} ({finding['state']})"
 
 
-def _kind(event: Event) -> str:
+def _kind(event: Fields) -> str:
     return f"{event['kind']} task" if event["type"] == "task" else str(event["type"])
 
 
-def _name(event: Event) -> str:
+def _name(event: Fields) -> str:
     names = (event.get("compute", {}).get("op_type"), event.get("hccl", event).get("name"), event.get("task_type"))
     return str(next(filter(None, (event.get("op_type"), *names, event.get("rule"))), event.get("state", "")))
 
 
-def _detail(event: Event) -> str:
+def _detail(event: Fields) -> str:
     match event:
         case {"hccl": {"remote_rank": peer, "transport": transport, "bytes": size}}:
             return f"{size:,} bytes, rank {peer}, {transport}"

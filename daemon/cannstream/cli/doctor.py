@@ -8,9 +8,8 @@ import click
 
 from cannstream.cli import common, run
 from cannstream.cli.settings import gather
-from cannstream.doctor.result import Result, Status
+from cannstream.doctor.result import Outcome, Result
 from cannstream.events.text import counted, printable
-from cannstream.kafka.connection import KafkaOptions
 from cannstream.service.options import DaemonOptions
 from cannstream.sinks.base import SinkError
 
@@ -32,19 +31,19 @@ def doctor(**values: Any) -> None:
         # Refuses the wrong usage that `run` does. What passes is a Kafka sink, which does nothing until started.
         with suppress(SinkError):
             common.chosen_sink(values, append=True)
-    options = gather(DaemonOptions, values), common.event_options(values), gather(KafkaOptions, values, "kafka_")
-    seen: Counter[Status] = Counter()
+    options = gather(DaemonOptions, values), common.event_options(values), common.kafka_options(values)
+    seen: Counter[Outcome] = Counter()
     for result in check_node(*options, sink=values["sink"], listen=values["listen"]):
-        seen[result.status] += 1
+        seen[result.outcome] += 1
         _show(result)
-    verdict = "Not ready" if seen[Status.FAIL] else "Ready"
-    click.echo(f"\n{verdict}: {counted(seen[Status.FAIL], 'failure')}, {counted(seen[Status.WARN], 'warning')}.")
-    if seen[Status.FAIL]:
+    verdict = "Not ready" if seen[Outcome.FAIL] else "Ready"
+    click.echo(f"\n{verdict}: {counted(seen[Outcome.FAIL], 'failure')}, {counted(seen[Outcome.WARN], 'warning')}.")
+    if seen[Outcome.FAIL]:
         raise click.exceptions.Exit(1)
 
 
 def _show(result: Result) -> None:
-    lines = [f"{result.status:<5} {result.subject:<8} {result.text}", *(_MARGIN + line for line in result.details)]
+    lines = [f"{result.outcome:<5} {result.subject:<8} {result.text}", *(_MARGIN + line for line in result.details)]
     if result.fix:
         lines.append(f"{_MARGIN}Fix: {result.fix}")
     for line in map(printable, lines):

@@ -1,6 +1,5 @@
 """`cannstream replay`: finished captures to the sink."""
 
-import asyncio
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -13,12 +12,12 @@ import uvloop
 
 from cannstream.cli import common
 from cannstream.cli.terminal import say, summary
-from cannstream.cli.values import FilePath
+from cannstream.cli.values import file_path
 from cannstream.metrics.progress import Totals
 
 
 @click.command()
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=FilePath())
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=file_path)
 @common.sink_setting("-")
 @common.event_settings
 @common.workers_setting
@@ -29,45 +28,26 @@ def replay(paths: tuple[Path, ...], **values: Any) -> None:
 
     Reads every capture at or under each PATH, and exits. A file sink is emptied first.
     """
-    if values["workers"] > 1:
-        _replay_in_workers(paths, values)
-        return
-    try:
-        uvloop.run(_replay(paths, values))
-    except asyncio.CancelledError:
-        raise click.Abort from None
-
-
-async def _replay(paths: tuple[Path, ...], values: dict[str, Any]) -> None:
-    import cannstream.service.replay as pipeline
-
-    began = time.monotonic()
-    # Before the sink is opened, so that a mistyped path does not empty the output file.
-    pipeline.find(paths)
-    sink = common.chosen_sink(values, append=False)
-    totals = Totals()
-    try:
-        with _progress(totals, values["sink"]) as on_progress:
-            work = asyncio.create_task(pipeline.replay(paths, common.event_options(values), sink, totals, on_progress))
-            common.on_stop_signal(work.cancel)
-            await work
-    finally:
-        say(summary(totals, time.monotonic() - began))
-
-
-def _replay_in_workers(paths: tuple[Path, ...], values: dict[str, Any]) -> None:
-    from cannstream.service import worker_commands as commands
-    from cannstream.service.replay import find
+    from cannstream.service import replay as replaying
 
     began, totals = time.monotonic(), Totals()
-    find(paths)
+    # Before the sink is opened, so that a mistyped path does not empty the output file.
+    replaying.find(paths)
     options, sink = common.event_options(values), common.chosen_sink(values, append=False)
     progress = _progress(totals, values["sink"])
     try:
-        if not commands.replay(values["workers"], paths, options, sink, totals=totals, progress=progress):
-            raise click.Abort
+        if values["workers"] > 1:
+            from cannstream.service import worker_commands
+
+            finished = worker_commands.replay(values["workers"], paths, options, sink, totals=totals, progress=progress)
+        else:
+            with progress as on_progress:
+                work = replaying.replay(paths, options, sink, totals, on_progress)
+                finished = uvloop.run(common.unless_stopped(work))
     finally:
         say(summary(totals, time.monotonic() - began))
+    if not finished:
+        raise click.Abort
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +15,9 @@ import uvloop
 from cannstream.cli import common
 from cannstream.cli.settings import gather, setting, together
 from cannstream.cli.terminal import summary
-from cannstream.cli.values import FilePath, Number
+from cannstream.cli.values import Number, file_path
 from cannstream.errors import CommandError
+from cannstream.metrics.progress import Totals
 from cannstream.service.options import DaemonOptions
 
 if TYPE_CHECKING:
@@ -26,11 +28,18 @@ log = logging.getLogger(__name__)
 _DEFAULTS = DaemonOptions(watch=(), state_dir=Path())
 _YEAR_SECONDS = 365 * 86_400
 
+
+def _time_setting(flag: str, least: float, most: float, text: str) -> Callable[[Any], Any]:
+    """The field of `DaemonOptions` that has the flag's name gives the default, and says if fractions are allowed."""
+    default = getattr(_DEFAULTS, flag.removeprefix("--").replace("-", "_"))
+    return setting(flag, type=Number(type(default), least, most), default=default, help=text)
+
+
 # `doctor` takes these too.
 settings = together(
     setting(
         "--watch",
-        type=FilePath(),
+        type=file_path,
         metavar="DIR",
         multiple=True,
         required=True,
@@ -38,7 +47,7 @@ settings = together(
     ),
     setting(
         "--state-dir",
-        type=FilePath(),
+        type=file_path,
         metavar="DIR",
         default=lambda: platformdirs.user_state_path("cannstream"),
         show_default="the user's state folder",
@@ -47,36 +56,16 @@ settings = together(
     common.listen_setting("127.0.0.1:9478"),
     common.sink_setting("-"),
     common.event_settings,
-    setting(
-        "--settle-ms",
-        type=Number(int, 0, 60_000),
-        default=_DEFAULTS.settle_ms,
-        help="How long a task waits for the records that describe it.",
-    ),
-    setting(
-        "--poll-ms",
-        type=Number(int, 10, 1000),
-        default=_DEFAULTS.poll_ms,
-        help="How long passes between looks at a busy capture.",
-    ),
-    setting(
+    _time_setting("--settle-ms", 0, 60_000, "How long a task waits for the records that describe it."),
+    _time_setting("--poll-ms", 10, 1000, "How long passes between polls of a busy capture."),
+    _time_setting(
         "--silence-seconds",
-        type=Number(float, 0.1, _YEAR_SECONDS),
-        default=_DEFAULTS.silence_seconds,
-        help="How long a capture with no end marker may be silent before it counts as ended.",
+        0.1,
+        _YEAR_SECONDS,
+        "How long a capture with no end marker may be silent before it counts as ended.",
     ),
-    setting(
-        "--metrics-expiry-seconds",
-        type=Number(float, 0, _YEAR_SECONDS),
-        default=_DEFAULTS.metrics_expiry_seconds,
-        help="How long a finished capture's metrics stay.",
-    ),
-    setting(
-        "--drain-seconds",
-        type=Number(float, 0, 3600),
-        default=_DEFAULTS.drain_seconds,
-        help="How long a stop waits for the sink.",
-    ),
+    _time_setting("--metrics-expiry-seconds", 0, _YEAR_SECONDS, "How long a finished capture's metrics stay."),
+    _time_setting("--drain-seconds", 0, 3600, "How long a stop waits for the sink."),
     common.workers_setting,
     common.kafka_settings,
     common.general_settings,
@@ -90,36 +79,33 @@ def run(**values: Any) -> None:
 
     Runs until SIGTERM or SIGINT, and goes on from its checkpoints at the next start. A file sink is appended to.
     """
-    if values["workers"] > 1:
-        _run_workers(values)
-    else:
-        uvloop.run(_run(values))
+    began = time.monotonic()
+    totals = _run_workers(values) if values["workers"] > 1 else uvloop.run(_run(values))
+    log.info("stopped after %s", summary(totals, time.monotonic() - began))
 
 
-async def _run(values: dict[str, Any]) -> None:
+async def _run(values: dict[str, Any]) -> Totals:
     stop = asyncio.Event()
     common.on_stop_signal(stop.set)
 
     from cannstream.service.daemon import Daemon
 
-    began = time.monotonic()
     options = gather(DaemonOptions, values)
     state = _take_folders(options)
     sink = common.chosen_sink(values, append=True)
     daemon = Daemon(options, common.event_options(values), sink, state=state)
     with common.listening(values["listen"], daemon, sink):
         await daemon.run(stop)
-    log.info("stopped after %s", summary(daemon.totals, time.monotonic() - began))
+    return daemon.totals
 
 
-def _run_workers(values: dict[str, Any]) -> None:
+def _run_workers(values: dict[str, Any]) -> Totals:
     from cannstream.metrics.server import serve_registry
     from cannstream.service import worker_commands as commands
 
-    began, listen = time.monotonic(), values["listen"]
-    options = gather(DaemonOptions, values)
+    options, listen = gather(DaemonOptions, values), values["listen"]
     state = _take_folders(options)
-    totals = commands.run(
+    return commands.run(
         values["workers"],
         options,
         common.event_options(values),
@@ -127,7 +113,6 @@ def _run_workers(values: dict[str, Any]) -> None:
         state=state,
         listening=lambda *served: common.announced(listen, serve_registry(listen.host, listen.port, *served)),
     )
-    log.info("stopped after %s", summary(totals, time.monotonic() - began))
 
 
 def _take_folders(options: DaemonOptions) -> "StateFolder":

@@ -9,12 +9,13 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Collection, Sequence
+from functools import reduce
 from typing import Any, TypeVar
 
 import click
 from click.core import ParameterSource
 
-from cannstream.cli.values import Label, Listed, near
+from cannstream.cli.values import Several, label_pair, near
 
 PREFIX = "CANNSTREAM_"
 MOST_FILE_BYTES = 1 << 20
@@ -31,6 +32,8 @@ T = TypeVar("T")
 
 
 class Setting(click.Option):
+    """An option that a variable or the settings file can also give. Its errors name the source of the value."""
+
     def __init__(self, declarations: Sequence[str], **attributes: Any) -> None:
         self.key = declarations[0].removeprefix("--").replace("-", "_")
         self.variable = PREFIX + self.key.upper()
@@ -52,11 +55,11 @@ class Setting(click.Option):
 
     def from_toml(self, value: Any) -> str | list[str]:
         """The value as it would be typed after the flag, so that one check serves all three sources."""
-        if isinstance(value, dict) and isinstance(self.type, Label):
+        if isinstance(value, dict) and self.type is label_pair:
             return [f"{name}={_text(item)}" for name, item in value.items()]
         if isinstance(value, list) and self.multiple:
             return [_text(item) for item in value]
-        if isinstance(value, list) and isinstance(self.type, Listed):
+        if isinstance(value, list) and isinstance(self.type, Several):
             return ",".join(map(_text, value))
         return [_text(value)] if self.multiple else _text(value)
 
@@ -86,13 +89,7 @@ def config_setting(command: F) -> F:
 
 def together(*settings: Callable[[Any], Any]) -> Callable[[F], F]:
     """One decorator for settings that several commands share."""
-
-    def decorate(command: F) -> F:
-        for each in reversed(settings):
-            command = each(command)
-        return command
-
-    return decorate
+    return lambda command: reduce(lambda decorated, each: each(decorated), reversed(settings), command)
 
 
 def gather(options: type[T], values: dict[str, Any], prefix: str = "") -> T:

@@ -16,6 +16,8 @@ def say(line: str) -> None:
 
 
 class _LineHandler(logging.Handler):
+    """Writes each log record to standard error as one line, even with a traceback."""
+
     def emit(self, record: logging.LogRecord) -> None:
         try:
             say(self.format(record))

@@ -7,13 +7,13 @@ from contextlib import ExitStack, suppress
 
 import click
 
-from cannstream.cli.values import Endpoint, HostAndPort, Number
+from cannstream.cli.values import Endpoint, Number, host_and_port
 from cannstream.errors import CommandError
 from cannstream.events.text import printable
 
 
 @click.command()
-@click.argument("address", metavar="[HOST:PORT]", type=HostAndPort(), default="127.0.0.1:9478")
+@click.argument("address", metavar="[HOST:PORT]", type=host_and_port, default="127.0.0.1:9478")
 @click.option("--interval", type=Number(float, 0.1, 3600), default=2, show_default=True, help="Seconds between frames.")
 @click.option("--once", is_flag=True, help="Print one frame, of one interval, and exit.")
 def top(address: Endpoint, interval: float, once: bool) -> None:
@@ -34,10 +34,10 @@ def _watch(address: Endpoint, interval: float, *, once: bool) -> None:
     from rich.console import Console, Group
     from rich.text import Text
 
-    from cannstream.views.board import frame
-    from cannstream.views.scrape import Away, History, scrape
+    from cannstream.views.scrape import ScrapeError, ScrapeHistory, scrape
+    from cannstream.views.top import frame
 
-    console, history = Console(), History()
+    console, history = Console(), ScrapeHistory()
     live = sys.stdout.isatty() and not console.is_dumb_terminal and not once
     with ExitStack() as stack:
         screen = stack.enter_context(console.screen()) if live else None
@@ -45,15 +45,16 @@ def _watch(address: Endpoint, interval: float, *, once: bool) -> None:
             width = console.width if sys.stdout.isatty() else 160
             try:
                 series = scrape(address.host, address.port)
-                reading = history.add(time.monotonic(), series)
-                lines = frame(reading, str(address), width, console.height if live else None, printable)
-                # Rates take two readings.
-                is_whole = reading.seconds > 0
-            except Away as error:
+                metrics = history.add(time.monotonic(), series)
+                lines = frame(metrics, str(address), width, console.height if live else None)
+                # Rates take two scrapes.
+                is_whole = metrics.seconds > 0
+            except ScrapeError as error:
                 problem = f"no daemon at {address}: {error}"
                 if once:
                     raise CommandError(problem) from None
-                history, lines, is_whole = History(), [Text(printable(f"{problem}; trying again"), "bold red")], True
+                history, is_whole = ScrapeHistory(), True
+                lines = [Text(printable(f"{problem}; trying again"), "bold red")]
             if screen:
                 screen.update(Group(*lines))
             elif is_whole:

@@ -13,12 +13,10 @@ from typing import Any
 import click
 
 from cannstream.cli import common
-from cannstream.cli.settings import gather
 from cannstream.cli.terminal import say
-from cannstream.cli.values import FilePath, SinkTarget
+from cannstream.cli.values import file_path, sink_target
 from cannstream.errors import CommandError
 from cannstream.events.text import counted
-from cannstream.kafka.connection import KafkaOptions
 
 log = logging.getLogger(__name__)
 
@@ -32,27 +30,27 @@ def duration_ns(text: str) -> int:
     return int(Decimal(match[1]) * _UNITS[match[2] or "s"])
 
 
-def moment_ns(text: str) -> int:
+def timestamp_ns(text: str) -> int:
     text = text.strip().upper()
     if re.fullmatch(r"[0-9]{18,19}", text):
         return int(text)
     try:
-        moment = datetime.fromisoformat(text)
+        parsed = datetime.fromisoformat(text)
     except ValueError:
         raise ValueError(f"{text!r} is neither Unix nanoseconds nor a time such as 2026-09-21T14:13:20Z") from None
-    if moment.tzinfo is None:
+    if parsed.tzinfo is None:
         raise ValueError(f"{text!r} has no time zone; end it with Z or an offset such as +08:00")
     # A datetime stops at microseconds.
     finer = re.search(r"[.,][0-9]{6}([0-9]{1,3})", text)
-    microseconds = (moment - datetime(1970, 1, 1, tzinfo=UTC)) // timedelta(microseconds=1)
+    microseconds = (parsed - datetime(1970, 1, 1, tzinfo=UTC)) // timedelta(microseconds=1)
     return microseconds * 1000 + (int(finer[1].ljust(3, "0")) if finer else 0)
 
 
 @click.command()
-@click.argument("source", type=SinkTarget())
-@click.option("-o", "--output", type=FilePath(), metavar="FILE", required=True, help="The trace to write.")
+@click.argument("source", type=sink_target)
+@click.option("-o", "--output", type=file_path, metavar="FILE", required=True, help="The trace to write.")
 @click.option("--start", type=duration_ns, metavar="DURATION", help="Begin this long after the first event, as in 90s.")
-@click.option("--start-at", type=moment_ns, metavar="TIME", help="Begin at Unix nanoseconds or an ISO 8601 time.")
+@click.option("--start-at", type=timestamp_ns, metavar="TIME", help="Begin at Unix nanoseconds or an ISO 8601 time.")
 @click.option("--length", type=duration_ns, metavar="DURATION", help="As in 200ms.  [default: to the end]")
 @common.kafka_settings
 @common.general_settings
@@ -64,8 +62,7 @@ def trace(
     SOURCE is a folder of captures, a file of events, - for standard input, or kafka://HOST:PORT/TOPIC.
     """
     from cannstream.service.replay import find
-    from cannstream.views.excerpt import Excerpt, Window
-    from cannstream.views.sources import add_captures, add_events
+    from cannstream.views.selection import EventSelection, TimeRange
     from cannstream.views.timeline import write_trace
 
     if start is not None and start_at is not None:
@@ -77,24 +74,24 @@ def trace(
     # Checked now, since reading can take minutes.
     if output.is_dir() or not output.parent.is_dir():
         raise click.UsageError(f"cannot write {output}: give a file in a folder that exists")
-    window = Window(start or 0, length) if start_at is None else Window(start_at, length, absolute=True)
+    window = TimeRange(start or 0, length) if start_at is None else TimeRange(start_at, length, absolute=True)
     failure = None
     try:
-        with closing(Excerpt(window)) as excerpt:
+        with closing(EventSelection(window)) as selection:
             if source != "-" and os.path.isdir(source):
                 find([Path(source)])
                 try:
-                    add_captures(excerpt, Path(source))
+                    selection.add_captures(Path(source))
                 except CommandError as error:
                     log.error("%s", error)
                     failure = CommandError("the trace lacks what could not be read")
             else:
-                add_events(excerpt, source, gather(KafkaOptions, values, "kafka_"))
-            if excerpt.unplaced:
-                log.warning("left out %s with impossible times", counted(excerpt.unplaced, "event"))
-            begin_ns, number = excerpt.cut()
+                selection.add_events(source, common.kafka_options(values))
+            if selection.unplaced:
+                log.warning("left out %s with impossible times", counted(selection.unplaced, "event"))
+            begin_ns, number = selection.select()
             with output.open("wb") as file:
-                write_trace(excerpt.events(), begin_ns, file)
+                write_trace(selection.events(), begin_ns, file)
     except sqlite3.OperationalError as error:
         raise CommandError(f"cannot keep events in a temporary file: {error}; see TMPDIR") from None
     say(f"wrote {counted(number, 'event')} from {begin_ns} on to {output}; open it at https://ui.perfetto.dev")

@@ -1,11 +1,11 @@
 """The kinds of value that settings take. Each is parsed from text, wherever the text came from."""
 
 import difflib
-import math
 import os
 import re
-from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,10 +23,12 @@ def near(name: str, known: Collection[str], prefix: str = "") -> str:
     return f"; did you mean {prefix}{matches[0]}?" if matches else ""
 
 
-class _Parsed(click.ParamType[Any]):
-    @abstractmethod
-    def parse(self, text: str) -> Any:
-        """The value, or `ValueError` with the reason."""
+class ValueType(click.ParamType[Any]):
+    """Converts text with `parse`, which gives the value or raises `ValueError` with the reason. Refuses blank text."""
+
+    def __init__(self, parse: Callable[[str], Any], name: str, splitter: str | None = None) -> None:
+        self.parse, self.name = parse, name
+        self.envvar_list_splitter = splitter  # type: ignore[misc]
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if not isinstance(value, str):
@@ -35,125 +37,101 @@ class _Parsed(click.ParamType[Any]):
             if not value.strip():
                 raise ValueError("it is empty")
             return self.parse(value)
-        except ValueError as error:
+        except (ValueError, BrokerError) as error:
             self.fail(str(error), param, ctx)
 
     def split_envvar_value(self, rv: str) -> Sequence[str]:
         return [part for part in rv.split(self.envvar_list_splitter) if part.strip()]
 
 
-class Text(_Parsed):
-    name = "text"
+class OneOf(ValueType):
+    """Takes one of the choices, in any letter case, and suggests the nearest for anything else."""
 
-    def parse(self, text: str) -> str:
-        return _encodable(text).strip()
-
-
-class FilePath(_Parsed):
-    name = "path"
-    envvar_list_splitter = os.pathsep
-
-    def parse(self, text: str) -> Path:
-        # No shell expands `~` in a file or a variable.
-        return Path(os.path.expanduser(text))
-
-
-class OneOf(_Parsed):
     def __init__(self, choices: Sequence[str]) -> None:
+        super().__init__(self._parse, "name")
         self._choices = {choice.lower(): choice for choice in choices}
-        self.name = "choice"
 
     def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
         return "|".join(self._choices.values())
 
-    def parse(self, text: str) -> Any:
+    def _parse(self, text: str) -> Any:
         word = text.strip().lower()
         if word not in self._choices:
             raise ValueError(f"{text!r} is not one of {', '.join(self._choices.values())}{near(word, self._choices)}")
         return self._choices[word]
 
 
-class Listed(OneOf):
-    """Some of the choices, with commas between."""
+class Number(ValueType):
+    """Takes a number from `least` to `most`, both included."""
 
-    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
-        return "NAME,..."
-
-    def parse(self, text: str) -> tuple[str, ...]:
-        chosen = tuple(dict.fromkeys(OneOf.parse(self, part) for part in text.split(",") if part.strip()))
-        if not chosen:
-            raise ValueError("it is empty")
-        return chosen
-
-
-class Number(_Parsed):
     def __init__(self, kind: type[int] | type[float], least: float, most: float) -> None:
+        super().__init__(self._parse, "n")
         self._kind, self._least, self._most = kind, least, most
-        self.name = "n"
 
-    def parse(self, text: str) -> float:
-        try:
-            number = self._kind(text)
-        except ValueError:
-            number = math.nan
-        if not self._least <= number <= self._most:
-            noun = "whole number" if self._kind is int else "number"
-            raise ValueError(f"{text!r} is not a {noun} from {self._least} to {self._most}")
-        return number
+    def _parse(self, text: str) -> float:
+        with suppress(ValueError):
+            if self._least <= (number := self._kind(text)) <= self._most:
+                return number
+        noun = "whole number" if self._kind is int else "number"
+        raise ValueError(f"{text!r} is not a {noun} from {self._least} to {self._most}")
 
 
-class Several(Listed):
-    """Values of one kind, with commas between."""
+class Several(ValueType):
+    """Takes one or more values of a type, with commas between, and drops repeats."""
 
-    def __init__(self, each: _Parsed) -> None:
-        self._each, self.name = each, each.name
+    def __init__(self, each: ValueType) -> None:
+        super().__init__(self._parse, f"{each.name},...")
+        self._each = each
 
-    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
-        return f"{self.name.upper()},..."
-
-    def parse(self, text: str) -> tuple[Any, ...]:
-        if not (values := tuple(self._each.parse(part) for part in text.split(",") if part.strip())):
+    def _parse(self, text: str) -> tuple[Any, ...]:
+        if not (values := dict.fromkeys(self._each.parse(part) for part in text.split(",") if part.strip())):
             raise ValueError("it is empty")
-        return values
-
-
-class Label(_Parsed):
-    name = "key=value"
-    envvar_list_splitter = ","
-
-    def parse(self, text: str) -> tuple[str, str]:
-        name, equals, value = _encodable(text).partition("=")
-        if not equals:
-            raise ValueError(f"{text!r} is not KEY=VALUE")
-        check_label_name(name.strip())
-        return name.strip(), value.strip()
+        return tuple(values)
 
 
 class LabelNames(Several):
-    def __init__(self) -> None:
-        super().__init__(Text())
+    """Takes the names of labels, or the word `none`."""
 
-    def parse(self, text: str) -> tuple[str, ...]:
-        names = () if text.strip().lower() == "none" else super().parse(text)
+    def _parse(self, text: str) -> tuple[str, ...]:
+        names = () if text.strip().lower() == "none" else super()._parse(text)
         for name in names:
             check_label_name(name)
         return names
 
 
-class Pattern(_Parsed):
-    name = "pattern"
-    envvar_list_splitter = os.pathsep
+@partial(ValueType, name="text")
+def plain_text(text: str) -> str:
+    return _encodable(text).strip()
 
-    def parse(self, text: str) -> PathPattern:
-        pattern = PathPattern(_encodable(text))
-        for name in pattern.names:
-            check_label_name(name)
-            if name not in WELL_KNOWN and name.lower() in WELL_KNOWN:
-                raise ValueError(f"write {{{name.lower()}}}, since letter case matters in a label's name")
-        return pattern
+
+@partial(ValueType, name="path", splitter=os.pathsep)
+def file_path(text: str) -> Path:
+    # No shell expands `~` in a file or a variable.
+    return Path(os.path.expanduser(text))
+
+
+@partial(ValueType, name="key=value", splitter=",")
+def label_pair(text: str) -> tuple[str, str]:
+    name, equals, value = _encodable(text).partition("=")
+    if not equals:
+        raise ValueError(f"{text!r} is not KEY=VALUE")
+    check_label_name(name.strip())
+    return name.strip(), value.strip()
+
+
+@partial(ValueType, name="pattern", splitter=os.pathsep)
+def path_pattern(text: str) -> PathPattern:
+    pattern = PathPattern(_encodable(text))
+    for name in pattern.names:
+        check_label_name(name)
+        if name not in WELL_KNOWN and name.lower() in WELL_KNOWN:
+            raise ValueError(f"write {{{name.lower()}}}, since letter case matters in a label's name")
+    return pattern
 
 
 class Endpoint(NamedTuple):
+    """A host and a port, which print as they would be typed."""
+
     host: str
     port: int
 
@@ -161,26 +139,19 @@ class Endpoint(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-class HostAndPort(_Parsed):
-    name = "host:port"
-
-    def parse(self, text: str) -> Endpoint:
-        match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]*)):([0-9]{1,5})", text.strip(), re.ASCII)
-        if not match or int(match[3]) > 65535:
-            raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:9478 or [::]:9478")
-        return Endpoint(match[1] or match[2] or "0.0.0.0", int(match[3]))
+@partial(ValueType, name="host:port")
+def host_and_port(text: str) -> Endpoint:
+    match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]*)):([0-9]{1,5})", text.strip(), re.ASCII)
+    if not match or int(match[3]) > 65535:
+        raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:9478 or [::]:9478")
+    return Endpoint(match[1] or match[2] or "0.0.0.0", int(match[3]))
 
 
-class SinkTarget(_Parsed):
-    name = "sink"
-
-    def parse(self, text: str) -> str:
-        if re.match(r"\s*(kafka:|[\w+.-]+://)", text, re.IGNORECASE):
-            try:
-                parse_address(text)
-            except BrokerError as error:
-                raise ValueError(str(error)) from None
-        return text
+@partial(ValueType, name="sink")
+def sink_target(text: str) -> str:
+    if re.match(r"\s*(kafka:|[\w+.-]+://)", text, re.IGNORECASE):
+        parse_address(text)
+    return text
 
 
 def _encodable(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A sink that passes everything on to another, and lets the demo look at what went by."""
+"""How the demo sees the events that its daemon sends."""
 
 from collections.abc import Callable, Container
 from typing import Any
@@ -10,6 +10,8 @@ from cannstream.sinks.base import Chunk, Sink
 
 
 class ObservedSink(Sink):
+    """Passes every chunk on to another sink unchanged, and shows its events to listeners."""
+
     def __init__(self, sink: Sink, encoding: str) -> None:
         super().__init__()
         self.stats = sink.stats

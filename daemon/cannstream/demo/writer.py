@@ -13,9 +13,9 @@ A device's records reach the disk when a burst has gathered, at the device's own
 """
 
 import json
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from cannstream.demo.records import HostRecord, name_id
 from cannstream.demo.slices import SLICE_BYTES, SliceFolder, append, mark_done
@@ -116,7 +116,7 @@ class DeviceWriter:
         self._control.write_time("end_info", "collectionTimeEnd", stamp)
 
 
-class CaptureWriter:
+class CaptureWriter(AbstractContextManager["CaptureWriter"]):
     """Writes a capture folder as the collector would. The same calls always give the same bytes."""
 
     def __init__(
@@ -142,9 +142,6 @@ class CaptureWriter:
         self._unwritten: list[tuple[str, str]] = []
         if start_info:
             self.write_start_info()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -15,7 +15,7 @@ from cannstream.capture.folder import Folder
 from cannstream.capture.info import CaptureError, CaptureInfo, read_info
 from cannstream.capture.slices import list_slices
 from cannstream.doctor import access
-from cannstream.doctor.result import Result, Status, some
+from cannstream.doctor.result import Outcome, Result, some
 from cannstream.engine.options import EventOptions
 from cannstream.service.ownership import ownership
 
@@ -26,6 +26,8 @@ _CONTROL_FILES = ("info.json", "sample.json", "start_info", "end_info", "host_st
 
 @dataclass(slots=True)
 class _Inventory:
+    """What a search found: captures that can be read, paths that cannot, and folders that give no events."""
+
     readable: dict[Location, CaptureInfo] = field(default_factory=dict)
     refused: dict[Path, OSError] = field(default_factory=dict)
     unusable: list[str] = field(default_factory=list)
@@ -36,21 +38,21 @@ def check_captures(watch: Sequence[Path], options: EventOptions) -> Iterator[Res
     for folder in watch:
         result = _check_root(folder)
         yield result
-        if result.status is Status.OK:
+        if result.outcome is Outcome.OK:
             roots.append(folder)
     if not roots:
-        yield Result(Status.SKIP, "captures", "no watched folder can be read")
+        yield Result(Outcome.SKIP, "captures", "no watched folder can be read")
         return
     found = _Inventory()
     for root in outermost(roots):
         _search(root, options, found)
-    yield from _obstacles(found)
+    yield from _failures(found)
     if found.readable:
         yield from _contents(found.readable, options)
         yield from _labels(found.readable, options)
     elif not (found.refused or found.unusable):
         fix = "if a job is running, switch its profiling on, with its output under a watched folder (docs/profiling.md)"
-        yield Result(Status.WARN, "captures", "none yet", fix)
+        yield Result(Outcome.WARN, "captures", "none yet", fix)
 
 
 def _check_root(folder: Path) -> Result:
@@ -60,8 +62,8 @@ def _check_root(folder: Path) -> Result:
     except OSError as error:
         absent = "create or mount the folder, or correct --watch"
         fix = access.how_to_read([folder]) if isinstance(error, PermissionError) else absent
-        return Result(Status.FAIL, "watch", access.refusal(folder, error), fix)
-    return Result(Status.OK, "watch", f"{folder} can be read")
+        return Result(Outcome.FAIL, "watch", access.refusal(folder, error), fix)
+    return Result(Outcome.OK, "watch", f"{folder} can be read")
 
 
 def _search(root: Path, options: EventOptions, found: _Inventory) -> None:
@@ -77,7 +79,7 @@ def _search(root: Path, options: EventOptions, found: _Inventory) -> None:
             found.readable[location] = _examine(location, options)
         except CaptureError as error:
             found.unusable.append(f"{location.path}: {error}")
-        except _Refused as refused:
+        except _UnreadableFile as refused:
             found.refused[refused.path] = refused.error
         except FileNotFoundError:
             log.debug("%s went away", location.path)
@@ -86,7 +88,9 @@ def _search(root: Path, options: EventOptions, found: _Inventory) -> None:
 
 
 @dataclass
-class _Refused(Exception):
+class _UnreadableFile(Exception):
+    """A file or folder inside a capture cannot be read. The error alone lacks its whole path."""
+
     path: Path
     error: OSError
 
@@ -116,7 +120,7 @@ def _try_files(location: Location, part: str) -> None:
         except (FileNotFoundError, NotADirectoryError):
             return
         except OSError as error:
-            raise _Refused(path, error) from None
+            raise _UnreadableFile(path, error) from None
 
 
 def _control_files(folder: Folder) -> list[str]:
@@ -128,25 +132,26 @@ def _data_files(data: Folder) -> list[str]:
     return [*listing.dictionaries, *(f"{name}.slice_{numbers[-1]}" for name, numbers in listing.streams.items())]
 
 
-def _obstacles(found: _Inventory) -> Iterator[Result]:
+def _failures(found: _Inventory) -> Iterator[Result]:
     if found.refused:
         denied = [path for path, error in found.refused.items() if isinstance(error, PermissionError)]
         fix = access.how_to_read(denied) if denied else "check the file system that holds them"
         lines = [access.refusal(path, error) for path, error in found.refused.items()]
-        yield Result(Status.FAIL, "captures", f"folders or files that cannot be read: {len(lines):,}", fix, some(lines))
+        text = f"folders or files that cannot be read: {len(lines):,}"
+        yield Result(Outcome.FAIL, "captures", text, fix, some(lines))
     if found.unusable:
         fix = "try again if the job has only just begun; else move them out of the watched folder"
         text = f"folders that give no events as they are: {len(found.unusable):,}"
-        yield Result(Status.WARN, "captures", text, fix, some(found.unusable))
+        yield Result(Outcome.WARN, "captures", text, fix, some(found.unusable))
 
 
 def _contents(captures: dict[Location, CaptureInfo], options: EventOptions) -> Iterator[Result]:
     levels = Counter("an unknown level" if info.level is None else f"level {info.level}" for info in captures.values())
     by_level = ", ".join(f"{number:,} at {level}" for level, number in sorted(levels.items()))
-    yield Result(Status.OK, "captures", f"{len(captures):,} readable: {by_level}")
+    yield Result(Outcome.OK, "captures", f"{len(captures):,} readable: {by_level}")
     if bare := [str(location.path) for location, info in captures.items() if info.level == 0]:
         text = f"{len(bare):,} at level 0, with no operator types, tensors or details of HCCL transfers"
-        yield Result(Status.WARN, "captures", text, "profile with --task-time=l1, or Level1 in PyTorch", some(bare))
+        yield Result(Outcome.WARN, "captures", text, "profile with --task-time=l1, or Level1 in PyTorch", some(bare))
     hosts_only = [
         f"{location.path}: platform {'unknown' if info.platform is None else info.platform}"
         for location, info in captures.items()
@@ -155,7 +160,7 @@ def _contents(captures: dict[Location, CaptureInfo], options: EventOptions) -> I
     if hosts_only and "run" in options.types:
         text = f"{len(hosts_only):,} from chips whose device logs cannot be read, so host events and no device times"
         fix = "only 910B, A3 and 310B logs can be read; on other chips, leave run out of --types"
-        yield Result(Status.WARN, "captures", text, fix, some(hosts_only))
+        yield Result(Outcome.WARN, "captures", text, fix, some(hosts_only))
 
 
 def _labels(captures: dict[Location, CaptureInfo], options: EventOptions) -> Iterator[Result]:
@@ -170,10 +175,10 @@ def _labels(captures: dict[Location, CaptureInfo], options: EventOptions) -> Ite
         log.debug("%s", line)
         (faulty if owner.problems else sound if "job" in labels else jobless).append(line)
     if sound:
-        yield Result(Status.OK, "labels", f"captures that know their job: {len(sound):,}", details=some(sound))
+        yield Result(Outcome.OK, "labels", f"captures that know their job: {len(sound):,}", details=some(sound))
     if faulty:
         fix = "correct --path-pattern, --labels-file-keys or the job's cannstream.labels (docs/labels.md)"
-        yield Result(Status.WARN, "labels", f"captures with labels passed over: {len(faulty):,}", fix, some(faulty))
+        yield Result(Outcome.WARN, "labels", f"captures with labels passed over: {len(faulty):,}", fix, some(faulty))
     if jobless:
         fix = "give a --path-pattern with {job}, or have jobs write cannstream.labels (docs/labels.md)"
-        yield Result(Status.WARN, "labels", f"captures whose job nothing names: {len(jobless):,}", fix, some(jobless))
+        yield Result(Outcome.WARN, "labels", f"captures whose job nothing names: {len(jobless):,}", fix, some(jobless))

@@ -8,17 +8,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from cannstream.doctor import access
-from cannstream.doctor.result import Result, Status
+from cannstream.doctor.result import Outcome, Result
 from cannstream.sinks.tail import ForeignFile, mend
 
-_LOOK = os.O_NONBLOCK | os.O_NOCTTY
+_PROBE_FLAGS = os.O_NONBLOCK | os.O_NOCTTY
 _HEAD_BYTES = 32
 
 
 def is_locked(path: Path) -> bool:
     """Whether a daemon holds this file. The shared lock that asks is gone again at once."""
     with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY | _LOOK)
+        descriptor = os.open(path, os.O_RDONLY | _PROBE_FLAGS)
         try:
             # Workers hold a rotated sink with shared locks, which this does not see. They hinder only a second daemon.
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -39,24 +39,24 @@ def check_state(folder: Path, *, in_use: bool) -> Result:
             is_rewritten = name == "lock" or "draft" in name
             if is_rewritten or name.startswith("revision") or name.endswith(".checkpoint"):
                 with suppress(FileNotFoundError):
-                    os.close(os.open(path, (os.O_RDWR if is_rewritten else os.O_RDONLY) | _LOOK))
+                    os.close(os.open(path, (os.O_RDWR if is_rewritten else os.O_RDONLY) | _PROBE_FLAGS))
     except OSError as error:
         fix = access.how_to_write(path, error, "--state-dir")
         if is_new and isinstance(error, PermissionError):
             fix = f"create it and {fix}"
-        return Result(Status.FAIL, "state", access.refusal(path, error), fix)
+        return Result(Outcome.FAIL, "state", access.refusal(path, error), fix)
     if is_new:
-        return Result(Status.OK, "state", f"{folder} can be created")
+        return Result(Outcome.OK, "state", f"{folder} can be created")
     text = f"{folder} can be written" + (", and a running daemon holds it" if in_use else "")
     if (owner := folder.stat().st_uid) not in (0, os.geteuid()):
         text += f", but it belongs to {access.user(owner)}"
-        return Result(Status.WARN, "state", text, "if the daemon runs as that user, run doctor as that user too")
-    return Result(Status.OK, "state", text)
+        return Result(Outcome.WARN, "state", text, "if the daemon runs as that user, run doctor as that user too")
+    return Result(Outcome.OK, "state", text)
 
 
 def check_file_sink(target: str, encoding: str, *, daemon_runs: bool) -> Result:
     if target in ("-", "/dev/stdout"):
-        return Result(Status.OK, "sink", "events go to standard output")
+        return Result(Outcome.OK, "sink", "events go to standard output")
     path = Path(os.path.expanduser(target))
     try:
         _try_appending(path, encoding)
@@ -66,10 +66,11 @@ def check_file_sink(target: str, encoding: str, *, daemon_runs: bool) -> Result:
         return _unwritable(path, error)
     except ForeignFile as error:
         fix = "move the file away, or change --sink or --encoding"
-        return Result(Status.FAIL, "sink", f"cannot append to {path}: {error}", fix)
+        return Result(Outcome.FAIL, "sink", f"cannot append to {path}: {error}", fix)
     if path.is_file() and not daemon_runs and is_locked(path):
-        return Result(Status.FAIL, "sink", f"another process is writing to {path}", "stop it, or choose another --sink")
-    return Result(Status.OK, "sink", f"{path} can be written")
+        fix = "stop it, or choose another --sink"
+        return Result(Outcome.FAIL, "sink", f"another process is writing to {path}", fix)
+    return Result(Outcome.OK, "sink", f"{path} can be written")
 
 
 def _check_new_file(path: Path) -> Result:
@@ -77,11 +78,11 @@ def _check_new_file(path: Path) -> Result:
         access.try_writing_in(path.resolve().parent)
     except OSError as error:
         return _unwritable(path.resolve().parent, error)
-    return Result(Status.OK, "sink", f"{path} can be created")
+    return Result(Outcome.OK, "sink", f"{path} can be created")
 
 
 def _unwritable(path: Path, error: OSError) -> Result:
-    return Result(Status.FAIL, "sink", access.refusal(path, error), access.how_to_write(path, error, "--sink"))
+    return Result(Outcome.FAIL, "sink", access.refusal(path, error), access.how_to_write(path, error, "--sink"))
 
 
 def _try_appending(path: Path, encoding: str) -> None:
@@ -91,7 +92,7 @@ def _try_appending(path: Path, encoding: str) -> None:
         if not os.access(path, os.W_OK, effective_ids=True):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         return
-    descriptor = os.open(path, os.O_RDWR | os.O_APPEND | _LOOK)
+    descriptor = os.open(path, os.O_RDWR | os.O_APPEND | _PROBE_FLAGS)
     try:
         head = os.pread(descriptor, _HEAD_BYTES, 0) if stat.S_ISREG(mode) else b""
     finally:

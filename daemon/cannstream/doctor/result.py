@@ -7,7 +7,9 @@ from enum import StrEnum
 EXAMPLES = 4
 
 
-class Status(StrEnum):
+class Outcome(StrEnum):
+    """How a check ended. Only `FAIL` makes the node not ready."""
+
     OK = "ok"
     WARN = "warn"
     FAIL = "FAIL"
@@ -17,7 +19,9 @@ class Status(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    status: Status
+    """One line of the report, with what to do about it and examples of what it concerns."""
+
+    outcome: Outcome
     subject: str
     text: str
     fix: str = ""

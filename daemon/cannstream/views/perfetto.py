@@ -17,6 +17,8 @@ _BEGIN, _END, _INSTANT = 1, 2, 3
 
 @dataclass(slots=True)
 class Slice:
+    """A named stretch of time on a track."""
+
     begin_ns: int
     # None for a mark, which has no length.
     end_ns: int | None
@@ -53,6 +55,8 @@ def arrow_to(arrow: int) -> bytes:
 
 
 class TraceWriter:
+    """Writes processes and their tracks to a file as they are given, in packets that Perfetto opens."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._uuids = count(1)

@@ -1,4 +1,4 @@
-"""Reads a daemon's metrics, and turns successive readings into recent changes."""
+"""Reads a daemon's metrics, and turns successive scrapes into recent changes."""
 
 import http.client
 import math
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
 
-PATIENCE_SECONDS = 3.0
+TIMEOUT_SECONDS = 3.0
 MOST_BYTES = 32 << 20
 RECENT_SECONDS = 10.0
 
@@ -22,26 +22,26 @@ _BURSTS = {
 }
 
 
-class Away(Exception):
-    """There is no reading. The message says why."""
+class ScrapeError(Exception):
+    """The daemon's metrics cannot be read. The message says why."""
 
 
 def scrape(host: str, port: int) -> Series:
     try:
-        with closing(http.client.HTTPConnection(host, port, timeout=PATIENCE_SECONDS)) as connection:
+        with closing(http.client.HTTPConnection(host, port, timeout=TIMEOUT_SECONDS)) as connection:
             connection.request("GET", "/metrics")
             response = connection.getresponse()
             if response.status != 200:
-                raise Away(f"/metrics answers {response.status}")
+                raise ScrapeError(f"/metrics answers {response.status}")
             body = response.read(MOST_BYTES + 1)
             if len(body) > MOST_BYTES:
-                raise Away(f"/metrics is over {MOST_BYTES >> 20} MiB")
+                raise ScrapeError(f"/metrics is over {MOST_BYTES >> 20} MiB")
             if response.length:
-                raise Away("its answer was cut short")
+                raise ScrapeError("its answer was cut short")
     except OSError as error:
-        raise Away(error.strerror or str(error)) from None
+        raise ScrapeError(error.strerror or str(error)) from None
     except (http.client.HTTPException, UnicodeError):
-        raise Away("it gives no HTTP answer") from None
+        raise ScrapeError("it gives no HTTP answer") from None
     return parse(body)
 
 
@@ -54,9 +54,9 @@ def parse(body: bytes) -> Series:
                     labels = tuple(sorted(sample.labels.items()))
                     series[sample.name.removeprefix("cannstream_")][labels] = float(sample.value)
     except (ValueError, LookupError, OverflowError):
-        raise Away("its answer is not Prometheus metrics") from None
+        raise ScrapeError("its answer is not Prometheus metrics") from None
     if "ready" not in series:
-        raise Away("its metrics are not those of a cannstream daemon")
+        raise ScrapeError("its metrics are not those of a cannstream daemon")
     return dict(series)
 
 
@@ -69,21 +69,25 @@ def sums(series: Series, name: str, *by: str) -> defaultdict[tuple[str, ...], fl
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class RecentMetrics:
+    """A daemon's latest metrics, and how they have changed of late."""
+
     now: Series
-    # How much each counter grew in `seconds`, which is 0 at the first reading.
+    # How much each counter grew in `seconds`, which is 0 at the first scrape.
     growth: Series
     seconds: float
     # The growth of device and step counters when they last grew, or their totals if that was not seen.
     bursts: Series
 
 
-class History:
+class ScrapeHistory:
+    """Keeps about `RECENT_SECONDS` of scrapes to take rates from, and forgets them when the daemon restarts."""
+
     def __init__(self) -> None:
         self._earlier: deque[tuple[float, Series]] = deque()
         self._bursts: Series = {}
 
-    def add(self, seconds: float, now: Series) -> Reading:
+    def add(self, seconds: float, now: Series) -> RecentMetrics:
         started = "process_start_time_seconds"
         if self._earlier and self._earlier[-1][1].get(started) != now.get(started):
             self._earlier.clear()
@@ -108,7 +112,7 @@ class History:
                     for labels, value in now.get(name, {}).items()
                 }
         self._bursts = bursts
-        return Reading(now, growth, seconds - since, bursts)
+        return RecentMetrics(now, growth, seconds - since, bursts)
 
 
 def _growth(before: float, after: float) -> float:

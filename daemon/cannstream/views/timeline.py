@@ -7,8 +7,8 @@ from typing import Any, BinaryIO
 
 from cannstream.events.table import Fields
 from cannstream.events.types import Event
-from cannstream.views.excerpt import end_of
 from cannstream.views.perfetto import Slice, TraceWriter, arguments, arrow_from, arrow_to
+from cannstream.views.selection import end_of
 
 _DEPTHS = {"acl": 0, "model": 1, "node": 2, "hccl": 3}
 # What a slice's place already shows.
@@ -18,13 +18,15 @@ _NOT_ARGUMENTS = frozenset(Event.__struct_fields__) | {"end_ns", "duration_ns", 
 def write_trace(events: Iterable[tuple[bytes, Fields]], begin_ns: int, file: BinaryIO) -> None:
     writer, arrows = TraceWriter(file), count(1)
     for _, of_capture in groupby(events, lambda pair: pair[0]):
-        process = _Process(begin_ns)
+        tracks = _CaptureTracks(begin_ns)
         for _, event in of_capture:
-            process.add(event)
-        process.write(writer, arrows)
+            tracks.add(event)
+        tracks.write(writer, arrows)
 
 
-class _Process:
+class _CaptureTracks:
+    """Gathers one capture's events into tracks, and writes them as one process of the trace."""
+
     def __init__(self, begin_ns: int) -> None:
         self._begin_ns = begin_ns
         self._name = self._rank = ""

@@ -3,14 +3,24 @@
 Any later event can move, withdraw or precede one that came before, so all wait on disk until the source ends.
 """
 
+import asyncio
 import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
+import msgspec
 import orjson
 
+from cannstream.engine.options import EventOptions
 from cannstream.errors import CommandError
 from cannstream.events.table import Fields
+from cannstream.kafka.connection import KafkaOptions
+from cannstream.metrics.progress import Totals
+from cannstream.reader.source import read
+from cannstream.service.replay import replay
+from cannstream.sinks.base import Chunk
+from cannstream.sinks.immediate import ImmediateSink
 
 MOST_EVENTS = 1_000_000
 DRAWN_TYPES = ("api", "task", "hccl_op", "run", "step", "finding", "capture")
@@ -26,7 +36,9 @@ _INSIDE = "first < :end AND last >= :begin"
 
 
 @dataclass(frozen=True, slots=True)
-class Window:
+class TimeRange:
+    """The stretch of time that a trace covers. With no length, it lasts to the end of the source."""
+
     # From the first work in the source, or from the Unix epoch if `absolute`.
     start_ns: int = 0
     length_ns: int | None = None
@@ -44,8 +56,10 @@ def end_of(event: Fields) -> int | None:
     return end_ns
 
 
-class Excerpt:
-    def __init__(self, window: Window) -> None:
+class EventSelection:
+    """Keeps the latest revision of each event on disk, and gives those that overlap the window."""
+
+    def __init__(self, window: TimeRange) -> None:
         self._window = window
         # Events whose times no trace can hold.
         self.unplaced = 0
@@ -56,7 +70,18 @@ class Excerpt:
     def close(self) -> None:
         self._database.close()
 
-    def add(self, event: Fields) -> None:
+    def add_events(self, source: str, kafka: KafkaOptions) -> None:
+        for event in read(source, kafka=kafka):
+            self._add(msgspec.to_builtins(event))
+
+    def add_captures(self, folder: Path) -> None:
+        def take(chunk: Chunk) -> None:
+            for event in chunk.events:
+                self._add(orjson.loads(event))
+
+        asyncio.run(replay([folder], EventOptions(types=DRAWN_TYPES), ImmediateSink(take), Totals(), lambda done: None))
+
+    def _add(self, event: Fields) -> None:
         if event["type"] not in DRAWN_TYPES:
             return
         first = last = body = None
@@ -69,7 +94,7 @@ class Excerpt:
         capture = orjson.dumps([event["node"], event["capture"], event["id"].partition("-")[0]])
         self._database.execute(_KEEP_WINNER, (event["id"], event["rev"], capture, event["type"], first, last, body))
 
-    def cut(self) -> tuple[int, int]:
+    def select(self) -> tuple[int, int]:
         """Call when all is added. Gives the window's beginning and its number of events."""
         # A capture can begin long before its job does any work.
         origin, latest = self._database.execute(

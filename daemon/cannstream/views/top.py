@@ -1,13 +1,13 @@
-"""What `top` shows of a reading, as lines of plain text that fit the screen."""
+"""What `top` shows of a daemon's metrics, as lines of plain text that fit the screen."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from cannstream.views.scrape import Reading, sums
+from cannstream.events.text import printable
+from cannstream.views.scrape import RecentMetrics, sums
 
 MOST_ROWS = 8
 NONE = "-"
@@ -16,7 +16,9 @@ _GAP = "  "
 
 
 @dataclass(frozen=True, slots=True)
-class _Table:
+class _Section:
+    """One table of the screen, before it is cut to fit."""
+
     # The first column names the row. A narrow screen loses the others from the right.
     headings: tuple[str, ...]
     rows: list[tuple[str, ...]]
@@ -24,11 +26,10 @@ class _Table:
     keep_end: bool = False
 
 
-def frame(reading: Reading, address: str, width: int, height: int | None, clean: Callable[[str], str]) -> list[Text]:
-    """`clean` makes a job's text safe for a terminal."""
-    lines = [Text(clean(line), style) for line, style in _health(reading, address)]
-    captures = _captures(reading)
-    others = [_findings(reading), _device_time(reading), _launch_time(reading), _collectives(reading)]
+def frame(metrics: RecentMetrics, address: str, width: int, height: int | None) -> list[Text]:
+    lines = [Text(printable(line), style) for line, style in _health(metrics, address)]
+    captures = _captures(metrics)
+    others = [_findings(metrics), _device_time(metrics), _launch_time(metrics), _collectives(metrics)]
     tables = [table for table in (captures, *others) if table.rows]
     if not captures.rows:
         lines += [Text(), Text("no captures yet")]
@@ -37,16 +38,16 @@ def frame(reading: Reading, address: str, width: int, height: int | None, clean:
     while height and shown and len(lines) + sum(shown) + 2 * len(shown) > height and max(shown) > 1:
         shown[max(range(len(shown)), key=lambda at: (shown[at], at))] -= 1
     for table, number in zip(tables, shown, strict=True):
-        heading, *rows = _lay_out(table, number, width, clean)
+        heading, *rows = _lay_out(table, number, width)
         lines += [Text(), Text(heading, "reverse"), *map(Text, rows)]
     for line in lines:
         line.truncate(width, overflow="ellipsis")
     return lines[:height]
 
 
-def _lay_out(table: _Table, number: int, width: int, clean: Callable[[str], str]) -> list[str]:
+def _lay_out(table: _Section, number: int, width: int) -> list[str]:
     title = table.headings[0] + (f" ({number}/{len(table.rows)})" if number < len(table.rows) else "")
-    rows = [(title, *table.headings[1:]), *(tuple(map(clean, row)) for row in table.rows[:number])]
+    rows = [(title, *table.headings[1:]), *(tuple(map(printable, row)) for row in table.rows[:number])]
     names, *widths = (max(map(cell_len, column)) for column in zip(*rows, strict=True))
 
     def room() -> int:
@@ -66,16 +67,16 @@ def _lay_out(table: _Table, number: int, width: int, clean: Callable[[str], str]
     return lines
 
 
-def _health(reading: Reading, address: str) -> list[tuple[str, str]]:
+def _health(metrics: RecentMetrics, address: str) -> list[tuple[str, str]]:
     def now(name: str) -> float:
-        return sums(reading.now, name)[()]
+        return sums(metrics.now, name)[()]
 
-    states = sums(reading.now, "captures", "state")
+    states = sums(metrics.now, "captures", "state")
     counts = ", ".join(f"{number:.0f} {state}" for (state,), number in states.items() if number) or "none"
-    figures = [f"{_rate(reading, sums(reading.growth, 'sink_events_total')[()])} events/s"]
+    figures = [f"{_rate(metrics, sums(metrics.growth, 'sink_events_total')[()])} events/s"]
     figures.append(f"{_scaled(now('sink_pending_bytes'))}B pending")
-    if "process_resident_memory_bytes" in reading.now:
-        figures.append(f"CPU {_share(sums(reading.growth, 'process_cpu_seconds_total')[()], reading.seconds)}")
+    if "process_resident_memory_bytes" in metrics.now:
+        figures.append(f"CPU {_share(sums(metrics.growth, 'process_cpu_seconds_total')[()], metrics.seconds)}")
         figures.append(f"memory {_scaled(now('process_resident_memory_bytes'))}B")
     troubles = [] if now("sink_up") else ["SINK STALLED"]
     for name in ("losses", "capture_errors", "checkpoint_errors", "sink_failures"):
@@ -86,11 +87,11 @@ def _health(reading: Reading, address: str) -> list[tuple[str, str]]:
     return [*lines, (", ".join(troubles), "bold red")] if troubles else lines
 
 
-def _captures(reading: Reading) -> _Table:
-    tasks = sums(reading.growth, "tasks_total", "capture")
-    lag, findings = (sums(reading.now, name, "capture") for name in ("lag_seconds", "findings"))
+def _captures(metrics: RecentMetrics) -> _Section:
+    tasks = sums(metrics.growth, "tasks_total", "capture")
+    lag, findings = (sums(metrics.now, name, "capture") for name in ("lag_seconds", "findings"))
     steps, stepping, busy, observed = (
-        sums(reading.bursts, name, "capture")
+        sums(metrics.bursts, name, "capture")
         for name in (
             "step_seconds_count",
             "step_seconds_sum",
@@ -101,7 +102,7 @@ def _captures(reading: Reading) -> _Table:
     rows: list[tuple[str, ...]] = [
         (
             key[0],
-            _rate(reading, tasks[key]),
+            _rate(metrics, tasks[key]),
             _seconds(lag[key]) if key in lag else NONE,
             _seconds(stepping[key] / steps[key]) if steps[key] else NONE,
             _share(busy[key], observed[key]),
@@ -110,53 +111,53 @@ def _captures(reading: Reading) -> _Table:
         # Those in trouble first, then those at work, so that a short screen keeps them.
         for key in sorted(tasks.keys() | lag.keys(), key=lambda key: (not findings[key], not tasks[key], key))
     ]
-    return _Table(("CAPTURE", "TASKS/S", "LAG", "STEP", "BUSY", "FINDINGS"), rows, keep_end=True)
+    return _Section(("CAPTURE", "TASKS/S", "LAG", "STEP", "BUSY", "FINDINGS"), rows, keep_end=True)
 
 
-def _findings(reading: Reading) -> _Table:
+def _findings(metrics: RecentMetrics) -> _Section:
     captures: defaultdict[str, list[float]] = defaultdict(list)
-    for (rule, _), number in sorted(sums(reading.now, "findings", "rule", "capture").items()):
+    for (rule, _), number in sorted(sums(metrics.now, "findings", "rule", "capture").items()):
         if number:
             captures[rule].append(number)
     rows: list[tuple[str, ...]] = [(rule, f"{sum(each):.0f}", str(len(each))) for rule, each in captures.items()]
-    return _Table(("FINDING", "OPEN", "CAPTURES"), rows)
+    return _Section(("FINDING", "OPEN", "CAPTURES"), rows)
 
 
-def _device_time(reading: Reading) -> _Table:
-    seconds = sums(reading.bursts, "device_seconds_total", "op_type", "kind")
+def _device_time(metrics: RecentMetrics) -> _Section:
+    seconds = sums(metrics.bursts, "device_seconds_total", "op_type", "kind")
     total = sum(seconds.values())
     rows: list[tuple[str, ...]] = [(key[0], _share(seconds[key], total), key[1]) for key in _largest(seconds)]
-    return _Table(("DEVICE TIME", "SHARE", "KIND"), rows)
+    return _Section(("DEVICE TIME", "SHARE", "KIND"), rows)
 
 
-def _launch_time(reading: Reading) -> _Table:
-    seconds, launches = (sums(reading.growth, name, "op_type") for name in ("launch_seconds_total", "launches_total"))
+def _launch_time(metrics: RecentMetrics) -> _Section:
+    seconds, launches = (sums(metrics.growth, name, "op_type") for name in ("launch_seconds_total", "launches_total"))
     total = sum(seconds.values())
     rows: list[tuple[str, ...]] = [
-        (key[0], _share(seconds[key], total), _rate(reading, launches[key]), _seconds(seconds[key] / launches[key]))
+        (key[0], _share(seconds[key], total), _rate(metrics, launches[key]), _seconds(seconds[key] / launches[key]))
         for key in _largest(seconds)
         if launches[key]
     ]
-    return _Table(("LAUNCH TIME", "SHARE", "LAUNCHES/S", "MEAN"), rows)
+    return _Section(("LAUNCH TIME", "SHARE", "LAUNCHES/S", "MEAN"), rows)
 
 
-def _collectives(reading: Reading) -> _Table:
+def _collectives(metrics: RecentMetrics) -> _Section:
     counts, sizes = (
-        sums(reading.growth, name, "op_type", "group") for name in ("collectives_total", "collective_bytes_total")
+        sums(metrics.growth, name, "op_type", "group") for name in ("collectives_total", "collective_bytes_total")
     )
     rows: list[tuple[str, ...]] = [
-        (" ".join(key), _rate(reading, counts[key]), _rate(reading, sizes[key]))
+        (" ".join(key), _rate(metrics, counts[key]), _rate(metrics, sizes[key]))
         for key in sorted(counts, key=lambda key: (-sizes[key], -counts[key], key))
     ]
-    return _Table(("COLLECTIVE", "CALLS/S", "BYTES/S"), rows)
+    return _Section(("COLLECTIVE", "CALLS/S", "BYTES/S"), rows)
 
 
 def _largest(values: dict[tuple[str, ...], float]) -> list[tuple[str, ...]]:
     return sorted((key for key in values if values[key] > 0), key=lambda key: (-values[key], key))
 
 
-def _rate(reading: Reading, growth: float) -> str:
-    return _scaled(growth / reading.seconds) if reading.seconds else NONE
+def _rate(metrics: RecentMetrics, growth: float) -> str:
+    return _scaled(growth / metrics.seconds) if metrics.seconds else NONE
 
 
 def _share(part: float, whole: float) -> str:
