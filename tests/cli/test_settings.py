@@ -45,7 +45,9 @@ def parse(*arguments, toml=None, command="run"):
     if toml is not None:
         Path("c.toml").write_bytes(toml if isinstance(toml, bytes) else toml.encode())
         arguments += ("--config", "c.toml")
-    return commands.commands[command].make_context(command, list(arguments), click.Context(commands)).params
+    # A command keeps the help flags of the first context that it meets.
+    root = click.Context(commands, **commands.context_settings)
+    return commands.commands[command].make_context(command, list(arguments), root).params
 
 
 @pytest.mark.parametrize("key", EXAMPLES)
