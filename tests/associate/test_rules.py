@@ -3,7 +3,7 @@
 import pytest
 
 from cannstream.demo import records as r
-from cannstream.demo.records import ApiLevel, Core, TaskType, TensorDesc
+from cannstream.demo.records import ApiLevel, Core, TaskType, TensorSpec
 from cannstream.demo.writer import CaptureWriter, Origin, Process
 from support import more_records
 from support.engine import replayed
@@ -40,7 +40,7 @@ def test_a_kernel_with_no_basic_info_keeps_what_is_known(events):
     (task,) = events(
         r.span(r.LAUNCH, T + 1, T + 5, "Add"),
         r.task_track(T + 2, TaskType.KERNEL_AIVEC, 0),
-        r.tensor_info(T + 2, "Add", [TensorDesc((2, -1))]),
+        r.tensor_info(T + 2, "Add", [TensorSpec((2, -1))]),
     )
     inputs = [{"format": "ND", "dtype": "FLOAT16", "shape": [2, -1]}]
     assert task["kind"] == "compute"
@@ -89,7 +89,7 @@ def test_the_latest_details_describe_the_kernel_and_the_earliest_the_collective(
         capture.add(r.task_track(T + 3, TaskType.KERNEL_AICORE, 0))
         for at, name in ((T + 9, "late"), (T + 5, "early")):
             capture.add(r.node_basic_info(at, name, name), r.hccl_op_info(at, name, 1))
-            capture.add(r.tensor_info(at, name, [TensorDesc((at - T,))] * 6))
+            capture.add(r.tensor_info(at, name, [TensorSpec((at - T,))] * 6))
     events = replayed(tmp_path / "PROF")
     (task,), (op,) = events.settled("task"), events.settled("hccl_op")
     assert (task["kind"], task["compute"]["op_name"], task["compute"]["op_type"]) == ("hccl", "Reduce", "late")

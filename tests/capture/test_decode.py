@@ -11,9 +11,9 @@ MAX_STAMP = 10**15
 SAMPLES = {
     "api_event.data": lambda at: r.span(r.LAUNCH, at, at + 1, "Add"),
     "compact.task_track": lambda at: r.task_track(at, 0, 1, kernel="Add"),
-    "additional.tensor_info": lambda at: r.tensor_info(at, "Add", [r.TensorDesc((4, 4))]),
+    "additional.tensor_info": lambda at: r.tensor_info(at, "Add", [r.TensorSpec((4, 4))]),
     "variable.capture_op_info": lambda at: more_records.capture_op_info(
-        at, "Add", "Add", 1, inputs=[r.TensorDesc((1,))] * (at % 6), variable=True
+        at, "Add", "Add", 1, inputs=[r.TensorSpec((1,))] * (at % 6), variable=True
     ),
 }
 
@@ -51,7 +51,7 @@ def test_zeros_and_noise_cost_no_record(stream, size):
 @pytest.mark.parametrize(
     ("stream", "record", "offset"),
     [
-        ("additional.tensor_info", r.tensor_info(2, "a", [r.TensorDesc(())]), 32),
+        ("additional.tensor_info", r.tensor_info(2, "a", [r.TensorSpec(())]), 32),
         ("additional.context_id_info", r.context_id_info(2, "a", [0]), 32),
         ("additional.context_id_info", r.context_id_info(2, "a", [0, 1], level=r.ApiLevel.HCCL), 32),
         ("additional.fusion_op_info", r.fusion_op_info(2, "a", ["b"]), 32),

@@ -1,7 +1,7 @@
 import pytest
 
 from cannstream.demo import records as r
-from cannstream.demo.records import ApiLevel, Core, TaskType, TensorDesc
+from cannstream.demo.records import ApiLevel, Core, TaskType, TensorSpec
 from cannstream.demo.slices import SliceFolder
 from cannstream.demo.writer import CaptureWriter, Origin, Process
 from support import more_records
@@ -25,7 +25,7 @@ def events(tmp_path_factory):
             r.span(r.LAUNCH, T + 120, T + 140, "op"),
             r.node_basic_info(T + 140, "op", "Op", Core.MIX_AIC, blocks=8, ratio=2, hf32=True),
             more_records.node_attr_info(T + 140, "op", 99),
-            r.tensor_info(T + 140, "op", [TensorDesc((-1, n + 1)) for n in range(6)], [TensorDesc((3,), 0, 0)]),
+            r.tensor_info(T + 140, "op", [TensorSpec((-1, n + 1)) for n in range(6)], [TensorSpec((3,), 0, 0)]),
             r.context_id_info(T + 140, "op", [6]),
             r.edge(r.MODEL_LOAD, T + 150, 5, request=9),
             r.task_track(T + 220, TaskType.FFTS_PLUS, 1),
@@ -45,7 +45,7 @@ def events(tmp_path_factory):
             capture.add(
                 r.task_track(stamp, TaskType.KERNEL_AICORE, task, stream=8),
                 more_records.capture_op_info(
-                    stamp, "in graph", "Mul", task, stream=8, inputs=[TensorDesc((2,))], variable=variable
+                    stamp, "in graph", "Mul", task, stream=8, inputs=[TensorSpec((2,))], variable=variable
                 ),
                 aging=False,
             )

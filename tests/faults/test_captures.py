@@ -259,7 +259,7 @@ def test_unknown_tags_are_counted_and_not_read(capture):
 
 
 def test_a_count_past_its_array_costs_that_record(capture):
-    good = r.tensor_info(T + 91, "Add", [r.TensorDesc((2,))])
+    good = r.tensor_info(T + 91, "Add", [r.TensorSpec((2,))])
     bad = r.HostRecord(good.stream, good.data[:32] + b"\xff" * 4 + good.data[36:])
     with capture:
         capture.add(track(0), r.span(r.LAUNCH, T + 90, T + 110, "Add"), bad, good)

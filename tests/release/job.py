@@ -40,7 +40,7 @@ def write_job(folder, after_step=lambda step: None, *, steps=STEPS, rank=0, odd_
         for name, core in KERNELS.items():
             capture.add(r.task_track(at + 200, TaskType.KERNEL_AICORE, task, device=rank))
             capture.add(r.node_basic_info(at + 300, name, name, core, blocks=48))
-            capture.add(r.tensor_info(at + 300, name, [r.TensorDesc((8, 16))], [r.TensorDesc((8, 4))]))
+            capture.add(r.tensor_info(at + 300, name, [r.TensorSpec((8, 16))], [r.TensorSpec((8, 4))]))
             capture.add(r.span(r.LAUNCH, at + 100, at + 300, name), r.span(r.acl_call(f"aclnn{name}"), at, at + 400))
             device.add(r.run(at + 1000, at + 900_000, task))
             at, task = at + 1_000_000, task + 1

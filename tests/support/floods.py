@@ -120,7 +120,7 @@ def contexts(capture, n):
 
 def tensors(capture, n):
     launches(capture, 1)
-    repeat(capture, r.tensor_info(T + 11, "Add", [r.TensorDesc((2, 3))] * 5), n)
+    repeat(capture, r.tensor_info(T + 11, "Add", [r.TensorSpec((2, 3))] * 5), n)
 
 
 def flips(capture, n, **columns):

@@ -3,7 +3,7 @@
 import shutil
 
 from cannstream.demo import records as r
-from cannstream.demo.records import ApiLevel, Core, TaskType, TensorDesc
+from cannstream.demo.records import ApiLevel, Core, TaskType, TensorSpec
 from cannstream.demo.writer import CaptureWriter, Origin, Process
 from support import more_records
 
@@ -28,7 +28,7 @@ def write_tangle(path, rng, length=None):
 
 def _records(rng, at, thread):
     name, group, stream = rng.choice(_NAMES), rng.choice("ab"), rng.choice([1, 1, 2])
-    tensors = [TensorDesc((rng.randrange(1, 4),)) for _ in range(rng.choice([1, 2, 7]))]
+    tensors = [TensorSpec((rng.randrange(1, 4),)) for _ in range(rng.choice([1, 2, 7]))]
     common = {"thread": thread}
     choice = rng.random()
     if choice < 0.35:

@@ -8,7 +8,7 @@ import click
 
 from cannstream.cli import common, run
 from cannstream.cli.settings import gather
-from cannstream.doctor.result import Outcome, Result
+from cannstream.doctor.result import Grade, Result
 from cannstream.events.text import counted, printable
 from cannstream.service.options import DaemonOptions
 from cannstream.sinks.base import SinkError
@@ -32,18 +32,18 @@ def doctor(**values: Any) -> None:
         with suppress(SinkError):
             common.chosen_sink(values, append=True)
     options = gather(DaemonOptions, values), common.event_options(values), common.kafka_options(values)
-    seen: Counter[Outcome] = Counter()
+    seen: Counter[Grade] = Counter()
     for result in check_node(*options, sink=values["sink"], listen=values["listen"]):
-        seen[result.outcome] += 1
+        seen[result.grade] += 1
         _show(result)
-    verdict = "Not ready" if seen[Outcome.FAIL] else "Ready"
-    click.echo(f"\n{verdict}: {counted(seen[Outcome.FAIL], 'failure')}, {counted(seen[Outcome.WARN], 'warning')}.")
-    if seen[Outcome.FAIL]:
+    verdict = "Not ready" if seen[Grade.FAIL] else "Ready"
+    click.echo(f"\n{verdict}: {counted(seen[Grade.FAIL], 'failure')}, {counted(seen[Grade.WARN], 'warning')}.")
+    if seen[Grade.FAIL]:
         raise click.exceptions.Exit(1)
 
 
 def _show(result: Result) -> None:
-    lines = [f"{result.outcome:<5} {result.subject:<8} {result.text}", *(_MARGIN + line for line in result.details)]
+    lines = [f"{result.grade:<5} {result.subject:<8} {result.text}", *(_MARGIN + line for line in result.details)]
     if result.fix:
         lines.append(f"{_MARGIN}Fix: {result.fix}")
     for line in map(printable, lines):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
-from cannstream.demo.records import Core, TensorDesc
+from cannstream.demo.records import Core, TensorSpec
 
 LAYERS = 6
 TOKENS, HIDDEN, INNER = 2048, 4096, 11008
@@ -19,8 +19,8 @@ class Kernel:
     call: str
     op_type: str
     core: Core
-    inputs: tuple[TensorDesc, ...]
-    outputs: tuple[TensorDesc, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
 
     @property
     def run_us(self) -> float:
@@ -52,21 +52,21 @@ class Collective:
 
 Operation = Kernel | Copy | Collective
 
-_ids = TensorDesc((TOKENS,), _INT64)
-_state = TensorDesc((TOKENS, HIDDEN))
-_inner = TensorDesc((TOKENS, INNER))
-_scale = TensorDesc((HIDDEN,))
-_loss = TensorDesc((1,), _FLOAT)
-_weight = TensorDesc((HIDDEN, INNER), _FLOAT)
+_ids = TensorSpec((TOKENS,), _INT64)
+_state = TensorSpec((TOKENS, HIDDEN))
+_inner = TensorSpec((TOKENS, INNER))
+_scale = TensorSpec((HIDDEN,))
+_loss = TensorSpec((1,), _FLOAT)
+_weight = TensorSpec((HIDDEN, INNER), _FLOAT)
 
 
-def _vector(op_type: str, inputs: tuple[TensorDesc, ...], *outputs: TensorDesc) -> Kernel:
+def _vector(op_type: str, inputs: tuple[TensorSpec, ...], *outputs: TensorSpec) -> Kernel:
     return Kernel(f"aclnn{op_type}", op_type, Core.AI_VECTOR_CORE, inputs, outputs)
 
 
 def _matmul(rows: int, shared: int, columns: int) -> Kernel:
-    inputs = (TensorDesc((rows, shared)), TensorDesc((shared, columns)))
-    return Kernel("aclnnMatmul", "MatMulV3", Core.AI_CORE, inputs, (TensorDesc((rows, columns)),))
+    inputs = (TensorSpec((rows, shared)), TensorSpec((shared, columns)))
+    return Kernel("aclnnMatmul", "MatMulV3", Core.AI_CORE, inputs, (TensorSpec((rows, columns)),))
 
 
 def _attention(op_type: str, inputs: int, outputs: int) -> Kernel:
@@ -81,7 +81,7 @@ _FORWARD = (
     _matmul(TOKENS, HIDDEN, HIDDEN),
     _vector("Add", (_state, _state), _state),
     _matmul(TOKENS, HIDDEN, 2 * INNER),
-    _vector("SwiGlu", (TensorDesc((TOKENS, 2 * INNER)),), _inner),
+    _vector("SwiGlu", (TensorSpec((TOKENS, 2 * INNER)),), _inner),
     _matmul(TOKENS, INNER, HIDDEN),
     _vector("Add", (_state, _state), _state),
 )
@@ -89,7 +89,7 @@ _FORWARD = (
 _BACKWARD = (
     _matmul(TOKENS, HIDDEN, INNER),
     _matmul(INNER, TOKENS, HIDDEN),
-    _vector("SwiGluGrad", (_inner, TensorDesc((TOKENS, 2 * INNER))), TensorDesc((TOKENS, 2 * INNER))),
+    _vector("SwiGluGrad", (_inner, TensorSpec((TOKENS, 2 * INNER))), TensorSpec((TOKENS, 2 * INNER))),
     _matmul(TOKENS, 2 * INNER, HIDDEN),
     _attention("FlashAttentionScoreGrad", 4, 3),
     _matmul(TOKENS, 3 * HIDDEN, HIDDEN),
@@ -99,11 +99,11 @@ _BACKWARD = (
 
 STEP: tuple[Operation, ...] = (
     Copy(TOKENS * 8, HOST_TO_DEVICE),
-    Kernel("aclnnEmbedding", "GatherV2", Core.AI_VECTOR_CORE, (TensorDesc((32000, HIDDEN)), _ids), (_state,)),
+    Kernel("aclnnEmbedding", "GatherV2", Core.AI_VECTOR_CORE, (TensorSpec((32000, HIDDEN)), _ids), (_state,)),
     *_FORWARD * LAYERS,
     _vector("CrossEntropyLoss", (_state, _ids), _loss),
     *_BACKWARD * LAYERS,
-    Kernel("aclnnIsFinite", "IsFinite", Core.AI_CPU, (_loss,), (TensorDesc((1,), 12),)),
+    Kernel("aclnnIsFinite", "IsFinite", Core.AI_CPU, (_loss,), (TensorSpec((1,), 12),)),
     *(_vector("ApplyAdamW", (_weight,) * 4, _weight, _weight, _weight),) * LAYERS,
     Copy(4, DEVICE_TO_HOST),
 )

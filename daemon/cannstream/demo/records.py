@@ -83,7 +83,7 @@ KERNEL_LAUNCH = SpanType(ApiLevel.RUNTIME, 1003, "KernelLaunch")
 
 
 @dataclass(frozen=True, slots=True)
-class TensorDesc:
+class TensorSpec:
     """An operator's input or output, with the profiler's numbers for its data type and format."""
 
     shape: tuple[int, ...]
@@ -177,7 +177,7 @@ def memcpy_info(stamp: int, size: int, direction: int, *, most: int = 64 << 20, 
 
 
 def tensor_info(
-    stamp: int, name: Name, inputs: Sequence[TensorDesc], outputs: Sequence[TensorDesc] = (), *, thread: int = THREAD
+    stamp: int, name: Name, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec] = (), *, thread: int = THREAD
 ) -> HostRecord:
     """As many records as the tensors need, back to back."""
     tensors = packed_tensors(inputs, outputs)
@@ -249,7 +249,7 @@ def run(begin: int, end: int, task: int, *, stream: int = 1, context: int | None
     )
 
 
-def packed_tensors(inputs: Sequence[TensorDesc], outputs: Sequence[TensorDesc]) -> list[bytes]:
+def packed_tensors(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> list[bytes]:
     return [
         struct.pack("<3I8i", role, tensor.format, tensor.dtype, *tensor.shape, *[0] * (8 - len(tensor.shape)))
         for role, tensors in enumerate((inputs, outputs))

@@ -15,7 +15,7 @@ from cannstream.capture.folder import Folder
 from cannstream.capture.info import CaptureError, CaptureInfo, read_info
 from cannstream.capture.slices import list_slices
 from cannstream.doctor import access
-from cannstream.doctor.result import Outcome, Result, some
+from cannstream.doctor.result import Grade, Result, some
 from cannstream.engine.options import EventOptions
 from cannstream.service.ownership import ownership
 
@@ -38,10 +38,10 @@ def check_captures(watch: Sequence[Path], options: EventOptions) -> Iterator[Res
     for folder in watch:
         result = _check_root(folder)
         yield result
-        if result.outcome is Outcome.OK:
+        if result.grade is Grade.OK:
             roots.append(folder)
     if not roots:
-        yield Result(Outcome.SKIP, "captures", "no watched folder can be read")
+        yield Result(Grade.SKIP, "captures", "no watched folder can be read")
         return
     found = _Inventory()
     for root in outermost(roots):
@@ -52,7 +52,7 @@ def check_captures(watch: Sequence[Path], options: EventOptions) -> Iterator[Res
         yield from _labels(found.readable, options)
     elif not (found.refused or found.unusable):
         fix = "if a job is running, switch its profiling on, with its output under a watched folder (docs/profiling.md)"
-        yield Result(Outcome.WARN, "captures", "none yet", fix)
+        yield Result(Grade.WARN, "captures", "none yet", fix)
 
 
 def _check_root(folder: Path) -> Result:
@@ -62,8 +62,8 @@ def _check_root(folder: Path) -> Result:
     except OSError as error:
         absent = "create or mount the folder, or correct --watch"
         fix = access.how_to_read([folder]) if isinstance(error, PermissionError) else absent
-        return Result(Outcome.FAIL, "watch", access.refusal(folder, error), fix)
-    return Result(Outcome.OK, "watch", f"{folder} can be read")
+        return Result(Grade.FAIL, "watch", access.refusal(folder, error), fix)
+    return Result(Grade.OK, "watch", f"{folder} can be read")
 
 
 def _search(root: Path, options: EventOptions, found: _Inventory) -> None:
@@ -138,20 +138,20 @@ def _failures(found: _Inventory) -> Iterator[Result]:
         fix = access.how_to_read(denied) if denied else "check the file system that holds them"
         lines = [access.refusal(path, error) for path, error in found.refused.items()]
         text = f"folders or files that cannot be read: {len(lines):,}"
-        yield Result(Outcome.FAIL, "captures", text, fix, some(lines))
+        yield Result(Grade.FAIL, "captures", text, fix, some(lines))
     if found.unusable:
         fix = "try again if the job has only just begun; else move them out of the watched folder"
         text = f"folders that give no events as they are: {len(found.unusable):,}"
-        yield Result(Outcome.WARN, "captures", text, fix, some(found.unusable))
+        yield Result(Grade.WARN, "captures", text, fix, some(found.unusable))
 
 
 def _contents(captures: dict[Location, CaptureInfo], options: EventOptions) -> Iterator[Result]:
     levels = Counter("an unknown level" if info.level is None else f"level {info.level}" for info in captures.values())
     by_level = ", ".join(f"{number:,} at {level}" for level, number in sorted(levels.items()))
-    yield Result(Outcome.OK, "captures", f"{len(captures):,} readable: {by_level}")
+    yield Result(Grade.OK, "captures", f"{len(captures):,} readable: {by_level}")
     if bare := [str(location.path) for location, info in captures.items() if info.level == 0]:
         text = f"{len(bare):,} at level 0, with no operator types, tensors or details of HCCL transfers"
-        yield Result(Outcome.WARN, "captures", text, "profile with --task-time=l1, or Level1 in PyTorch", some(bare))
+        yield Result(Grade.WARN, "captures", text, "profile with --task-time=l1, or Level1 in PyTorch", some(bare))
     hosts_only = [
         f"{location.path}: platform {'unknown' if info.platform is None else info.platform}"
         for location, info in captures.items()
@@ -160,7 +160,7 @@ def _contents(captures: dict[Location, CaptureInfo], options: EventOptions) -> I
     if hosts_only and "run" in options.types:
         text = f"{len(hosts_only):,} from chips whose device logs cannot be read, so host events and no device times"
         fix = "only 910B, A3 and 310B logs can be read; on other chips, leave run out of --types"
-        yield Result(Outcome.WARN, "captures", text, fix, some(hosts_only))
+        yield Result(Grade.WARN, "captures", text, fix, some(hosts_only))
 
 
 def _labels(captures: dict[Location, CaptureInfo], options: EventOptions) -> Iterator[Result]:
@@ -175,10 +175,10 @@ def _labels(captures: dict[Location, CaptureInfo], options: EventOptions) -> Ite
         log.debug("%s", line)
         (faulty if owner.problems else sound if "job" in labels else jobless).append(line)
     if sound:
-        yield Result(Outcome.OK, "labels", f"captures that know their job: {len(sound):,}", details=some(sound))
+        yield Result(Grade.OK, "labels", f"captures that know their job: {len(sound):,}", details=some(sound))
     if faulty:
         fix = "correct --path-pattern, --labels-file-keys or the job's cannstream.labels (docs/labels.md)"
-        yield Result(Outcome.WARN, "labels", f"captures with labels passed over: {len(faulty):,}", fix, some(faulty))
+        yield Result(Grade.WARN, "labels", f"captures with labels passed over: {len(faulty):,}", fix, some(faulty))
     if jobless:
         fix = "give a --path-pattern with {job}, or have jobs write cannstream.labels (docs/labels.md)"
-        yield Result(Outcome.WARN, "labels", f"captures whose job nothing names: {len(jobless):,}", fix, some(jobless))
+        yield Result(Grade.WARN, "labels", f"captures whose job nothing names: {len(jobless):,}", fix, some(jobless))

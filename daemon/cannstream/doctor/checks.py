@@ -10,7 +10,7 @@ from cannstream.doctor.captures import check_captures
 from cannstream.doctor.files import check_file_sink, check_state, is_locked
 from cannstream.doctor.kafka import check_kafka
 from cannstream.doctor.listen import check_listen
-from cannstream.doctor.result import Outcome, Result
+from cannstream.doctor.result import Grade, Result
 from cannstream.engine.options import EventOptions
 from cannstream.kafka.connection import KafkaOptions, is_kafka
 from cannstream.service.options import DaemonOptions
@@ -19,7 +19,7 @@ from cannstream.service.options import DaemonOptions
 def check_node(
     daemon: DaemonOptions, events: EventOptions, kafka: KafkaOptions, *, sink: str, listen: tuple[str, int]
 ) -> Iterator[Result]:
-    yield Result(Outcome.OK, "node", f"{events.node}, checked as the user {access.user(os.geteuid())}")
+    yield Result(Grade.OK, "node", f"{events.node}, checked as the user {access.user(os.geteuid())}")
     yield from check_captures(daemon.watch, events)
     daemon_runs = is_locked(daemon.state_dir / "lock")
     yield check_state(daemon.state_dir, in_use=daemon_runs)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cannstream.doctor import access
-from cannstream.doctor.result import Outcome, Result
+from cannstream.doctor.result import Grade, Result
 from cannstream.sinks.tail import ForeignFile, mend
 
 _PROBE_FLAGS = os.O_NONBLOCK | os.O_NOCTTY
@@ -44,19 +44,19 @@ def check_state(folder: Path, *, in_use: bool) -> Result:
         fix = access.how_to_write(path, error, "--state-dir")
         if is_new and isinstance(error, PermissionError):
             fix = f"create it and {fix}"
-        return Result(Outcome.FAIL, "state", access.refusal(path, error), fix)
+        return Result(Grade.FAIL, "state", access.refusal(path, error), fix)
     if is_new:
-        return Result(Outcome.OK, "state", f"{folder} can be created")
+        return Result(Grade.OK, "state", f"{folder} can be created")
     text = f"{folder} can be written" + (", and a running daemon holds it" if in_use else "")
     if (owner := folder.stat().st_uid) not in (0, os.geteuid()):
         text += f", but it belongs to {access.user(owner)}"
-        return Result(Outcome.WARN, "state", text, "if the daemon runs as that user, run doctor as that user too")
-    return Result(Outcome.OK, "state", text)
+        return Result(Grade.WARN, "state", text, "if the daemon runs as that user, run doctor as that user too")
+    return Result(Grade.OK, "state", text)
 
 
 def check_file_sink(target: str, encoding: str, *, daemon_runs: bool) -> Result:
     if target in ("-", "/dev/stdout"):
-        return Result(Outcome.OK, "sink", "events go to standard output")
+        return Result(Grade.OK, "sink", "events go to standard output")
     path = Path(os.path.expanduser(target))
     try:
         _try_appending(path, encoding)
@@ -66,11 +66,11 @@ def check_file_sink(target: str, encoding: str, *, daemon_runs: bool) -> Result:
         return _unwritable(path, error)
     except ForeignFile as error:
         fix = "move the file away, or change --sink or --encoding"
-        return Result(Outcome.FAIL, "sink", f"cannot append to {path}: {error}", fix)
+        return Result(Grade.FAIL, "sink", f"cannot append to {path}: {error}", fix)
     if path.is_file() and not daemon_runs and is_locked(path):
         fix = "stop it, or choose another --sink"
-        return Result(Outcome.FAIL, "sink", f"another process is writing to {path}", fix)
-    return Result(Outcome.OK, "sink", f"{path} can be written")
+        return Result(Grade.FAIL, "sink", f"another process is writing to {path}", fix)
+    return Result(Grade.OK, "sink", f"{path} can be written")
 
 
 def _check_new_file(path: Path) -> Result:
@@ -78,11 +78,11 @@ def _check_new_file(path: Path) -> Result:
         access.try_writing_in(path.resolve().parent)
     except OSError as error:
         return _unwritable(path.resolve().parent, error)
-    return Result(Outcome.OK, "sink", f"{path} can be created")
+    return Result(Grade.OK, "sink", f"{path} can be created")
 
 
 def _unwritable(path: Path, error: OSError) -> Result:
-    return Result(Outcome.FAIL, "sink", access.refusal(path, error), access.how_to_write(path, error, "--sink"))
+    return Result(Grade.FAIL, "sink", access.refusal(path, error), access.how_to_write(path, error, "--sink"))
 
 
 def _try_appending(path: Path, encoding: str) -> None:

@@ -6,7 +6,7 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
-from cannstream.doctor.result import Outcome, Result
+from cannstream.doctor.result import Grade, Result
 from cannstream.engine.options import EventOptions
 from cannstream.events.encoding import ENCODINGS
 from cannstream.events.table import VERSION
@@ -53,20 +53,20 @@ async def _check(url: str, kafka: KafkaOptions, events: EventOptions) -> list[Re
     topics = {address.topic_for(name): name for name in events.types}
     if events.kafka_cluster_topic:
         topics[events.kafka_cluster_topic] = "hccl_op"
-    skipped = Result(Outcome.SKIP, "topic", f"{', '.join(topics)}: not tried without a broker")
+    skipped = Result(Grade.SKIP, "topic", f"{', '.join(topics)}: not tried without a broker")
     try:
         arguments = connection_arguments(address, kafka)
     except BrokerError as error:
         fix = "correct the --kafka-* settings, and let the daemon's user read their files (docs/kafka.md)"
-        return [Result(Outcome.FAIL, "broker", str(error), fix), skipped]
+        return [Result(Grade.FAIL, "broker", str(error), fix), skipped]
 
     answers = await asyncio.gather(*(_ask(server, arguments, list(topics)) for server in address.servers))
     found = next((answer for answer in answers if isinstance(answer, Survey)), None)
     login = f", and accepts the credentials of {kafka.username}" if kafka.username else ""
     results = [
-        Result(Outcome.OK, "broker", f"{answer.server} answers over {arguments['security_protocol']}{login}")
+        Result(Grade.OK, "broker", f"{answer.server} answers over {arguments['security_protocol']}{login}")
         if isinstance(answer, Survey)
-        else Result(Outcome.WARN if found else Outcome.FAIL, "broker", answer, _fix_for(answer))
+        else Result(Grade.WARN if found else Grade.FAIL, "broker", answer, _fix_for(answer))
         for answer in answers
     ]
     if not found:
@@ -111,15 +111,15 @@ async def _check_topic(found: Survey, topic: str, probe: Chunk, kafka: KafkaOpti
     finally:
         await sink.close()
     if sink.stats.oversize_events:
-        return Result(Outcome.FAIL, "topic", f"{topic} refuses even a small event", "raise its max.message.bytes")
+        return Result(Grade.FAIL, "topic", f"{topic} refuses even a small event", "raise its max.message.bytes")
     if not sink.acknowledged:
         problem = sink.stats.problem if sink.stats.failures else None
         problem = problem or f"no acknowledgement in {WRITE_SECONDS:g} seconds"
-        return Result(Outcome.FAIL, "topic", f"{topic}: {problem}", _fix_for(problem))
+        return Result(Grade.FAIL, "topic", f"{topic}: {problem}", _fix_for(problem))
     if not any(partition.topic == topic for partition in found.partitions):
         text = f"{topic} took a write, but did not exist: the broker has created it with its defaults"
-        return Result(Outcome.WARN, "topic", text, "check its name, partitions and retention (docs/sizing.md)")
-    return Result(Outcome.OK, "topic", f"{topic} took a write")
+        return Result(Grade.WARN, "topic", text, "check its name, partitions and retention (docs/sizing.md)")
+    return Result(Grade.OK, "topic", f"{topic} took a write")
 
 
 def _fix_for(problem: str) -> str:

@@ -6,7 +6,7 @@ import socket
 from contextlib import closing
 from typing import Any
 
-from cannstream.doctor.result import Outcome, Result
+from cannstream.doctor.result import Grade, Result
 
 _ANSWER_SECONDS = 3.0
 _MOST_BYTES = 1 << 20
@@ -19,20 +19,20 @@ def check_listen(listen: tuple[str, int], *, daemon_runs: bool) -> Result:
             host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
         )
     except (OSError, UnicodeError):
-        return Result(Outcome.FAIL, "listen", f"the host of {listen} does not resolve", "correct --listen")
+        return Result(Grade.FAIL, "listen", f"the host of {listen} does not resolve", "correct --listen")
     try:
         with socket.socket(family) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind(address)
     except OSError as error:
         if error.errno == errno.EADDRINUSE and daemon_runs and asyncio.run(_is_cannstream(address)):
-            return Result(Outcome.OK, "listen", f"{listen} is held by a running daemon")
+            return Result(Grade.OK, "listen", f"{listen} is held by a running daemon")
         fix = {
             errno.EADDRINUSE: f"stop what holds it (ss -ltnp 'sport = :{port}' names it), or choose another --listen",
             errno.EACCES: "give --listen a port above 1023",
         }.get(error.errno or 0, "give --listen an address of this machine, or :PORT for all of them")
-        return Result(Outcome.FAIL, "listen", f"{listen}: {error.strerror}", fix)
-    return Result(Outcome.OK, "listen", f"{listen} is free")
+        return Result(Grade.FAIL, "listen", f"{listen}: {error.strerror}", fix)
+    return Result(Grade.OK, "listen", f"{listen} is free")
 
 
 async def _is_cannstream(address: tuple[Any, ...]) -> bool:

@@ -7,8 +7,8 @@ from enum import StrEnum
 EXAMPLES = 4
 
 
-class Outcome(StrEnum):
-    """How a check ended. Only `FAIL` makes the node not ready."""
+class Grade(StrEnum):
+    """How well a check went. Only `FAIL` makes the node not ready."""
 
     OK = "ok"
     WARN = "warn"
@@ -21,7 +21,7 @@ class Outcome(StrEnum):
 class Result:
     """One line of the report, with what to do about it and examples of what it concerns."""
 
-    outcome: Outcome
+    grade: Grade
     subject: str
     text: str
     fix: str = ""
