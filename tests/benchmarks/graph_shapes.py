@@ -8,12 +8,12 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from cannstream.graphs.model import Graph, Node, Payload, Port, Tensor
+from cannstream.graphs.model import Graph, Node, Payload, Port, TensorDesc
 from cannstream.graphs.reading.writer import dump_text, escaped, lines_of, op_of
 from support.dumps import json_of
 
-HALF, FULL = Tensor("FLOAT16", (8, 512, 1024)), Tensor("FLOAT", (8, 512, 1024))
-ROWS = Tensor("FLOAT", (8, 512, 1))
+HALF, FULL = TensorDesc("FLOAT16", (8, 512, 1024)), TensorDesc("FLOAT", (8, 512, 1024))
+ROWS = TensorDesc("FLOAT", (8, 512, 1))
 _numbers = itertools.count()
 
 
@@ -81,7 +81,7 @@ def transformer(nodes):
     for node in root.nodes:
         node.attrs |= common | {"_datadump_original_op_names": (node.name,), "_kernelname": f"te_{node.name}"}
         origin = {"origin_format": "ND", "origin_shape": HALF.shape, "_datadump_origin_name": node.name}
-        node.output_tensors = [Tensor(tensor.dtype, tensor.shape, attrs=origin) for tensor in node.output_tensors]
+        node.output_tensors = [TensorDesc(tensor.dtype, tensor.shape, attrs=origin) for tensor in node.output_tensors]
         node.input_tensors = [port.tensor for port in node.inputs]
     return root
 
@@ -161,7 +161,7 @@ def write_payloads(path, total_bytes, count, *, is_json):
     size = max(8, round(total_bytes / count * len(sample) / len(spelled(sample))))
     whole_samples, rest = divmod(size - 8, len(sample))
     pieces = [spelled(sample)] * whole_samples + [spelled(sample[:rest])]
-    tensor = Tensor("INT8", (size,))
+    tensor = TensorDesc("INT8", (size,))
 
     def product(root, value, start):
         return add(root, "MatMul", value, add(root, "Const", gives=tensor, value=Payload(tensor, b"", b"WEIGHT")))

@@ -12,7 +12,7 @@ import cannstream as library
 from cannstream.demo import graph as demo
 from cannstream.graphs.drawing import MOST_NODES, dot
 from cannstream.graphs.finding import Finding
-from cannstream.graphs.model import Graph, Node, Port, Tensor
+from cannstream.graphs.model import Graph, Node, Port, TensorDesc
 from cannstream.graphs.reading.writer import dump_text
 from support.command import cannstream
 from support.shared import SHARED, needs_shared
@@ -67,7 +67,7 @@ def flat(text):
 
 
 def constant_chain(names):
-    tensor = Tensor("FLOAT", (8,))
+    tensor = TensorDesc("FLOAT", (8,))
     root = Graph("g")
     last = root.add(Node("weight", "Const", output_tensors=[tensor]))
     for name in names:

@@ -8,7 +8,7 @@ from cannstream.graphs.autofuse.folding import fold_constants
 from cannstream.graphs.autofuse.kernels import MAX_ELEMENTS, value_of
 from cannstream.graphs.autofuse.pipeline import autofuse, prepare
 from cannstream.graphs.autofuse.subexpressions import merge_common_subexpressions
-from cannstream.graphs.model import GraphError, Tensor
+from cannstream.graphs.model import GraphError, TensorDesc
 from support.compute_graphs import Builder, snapshot, types
 
 
@@ -113,7 +113,7 @@ def test_edges_of_the_repair_scalar_gets_an_empty_const():
     reshape = b.op("Reshape", b.data((1, 1)), shape=())
     prepare(b.finish(reshape))
     shape = reshape.node.inputs[1]
-    assert (shape.tensor, shape.node.attrs["value"].data) == (Tensor("INT64", (0,)), b"")
+    assert (shape.tensor, shape.node.attrs["value"].data) == (TensorDesc("INT64", (0,)), b"")
 
 
 @pytest.mark.parametrize(

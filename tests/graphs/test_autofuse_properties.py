@@ -15,7 +15,7 @@ from cannstream.graphs.autofuse.lowering import KIND_OF, PASSES
 from cannstream.graphs.autofuse.pipeline import autofuse, fuse, prepare
 from cannstream.graphs.autofuse.reshapes import repair_reshapes
 from cannstream.graphs.autofuse.subexpressions import merge_common_subexpressions
-from cannstream.graphs.model import Graph, Node, Payload, Port, Tensor
+from cannstream.graphs.model import Graph, Node, Payload, Port, TensorDesc
 from support.compute_graphs import random_graph, run, snapshot
 
 SEEDS = range(80)
@@ -111,7 +111,9 @@ def test_findings_name_the_dumps_nodes_and_leave_the_graph_alone():
 
 def test_odd_dumps_still_give_findings():
     shapes = [(), (0,), (-1, 2), (-2,), (2,), (2, 2), (1 << 62, 0), (1,) * 70]
-    tensors = [Tensor(dtype, shape) for dtype in ("FLOAT", "INT64", "BOOL", "STRING", "UNDEFINED") for shape in shapes]
+    tensors = [
+        TensorDesc(dtype, shape) for dtype in ("FLOAT", "INT64", "BOOL", "STRING", "UNDEFINED") for shape in shapes
+    ]
     values = [1, -9, 2.5, "text", (1, "a"), (), tensors[0], *(Payload.of(t, b"\1" * (t.bytes or 0)) for t in tensors)]
     keys = ["value", "value", "axis", "axes", "perm", "keep_dims", "groups", "_user_stream_label", "parentOpType"]
     kinds = [*sorted(KIND_OF), *["Const"] * 30, *["Cast", "TransData", "Reshape", "Data", "PlaceHolder"] * 6]

@@ -4,7 +4,7 @@ import pytest
 
 from cannstream.graphs.branches.check import faults
 from cannstream.graphs.branches.lowering import lower_branches
-from cannstream.graphs.model import GraphError, Port, Tensor
+from cannstream.graphs.model import GraphError, Port, TensorDesc
 from support.execute_graphs import Model, Run, assert_well_formed, of_type, snapshot, types
 
 
@@ -195,10 +195,10 @@ def test_case_9_several_conflicts(model):
 def test_case_10_placement(model, then, otherwise, expected):
     def local(scope):
         value = owned(scope)
-        value.node.output_tensors = [Tensor(attrs={"placement": then})]
+        value.node.output_tensors = [TensorDesc(attrs={"placement": then})]
         return [value]
 
-    model.d1.node.output_tensors = [Tensor(attrs={"placement": otherwise})]
+    model.d1.node.output_tensors = [TensorDesc(attrs={"placement": otherwise})]
     assert lower(model, local, lambda scope: [model.d1]).output_tensor(0).attrs["placement"] == expected
 
 

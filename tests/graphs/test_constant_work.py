@@ -3,14 +3,14 @@
 import pytest
 
 from cannstream.graphs import motion
-from cannstream.graphs.model import Graph, Node, Port, Tensor
+from cannstream.graphs.model import Graph, Node, Port, TensorDesc
 from cannstream.graphs.reading import read_dump
 from support.shared import SHARED, needs_shared
 
 
 def add(graph, name, kind, *inputs, **attrs):
     ports = [Port(each) for each in inputs]
-    return graph.add(Node(name, kind, ports, output_tensors=[Tensor("FLOAT", (4,))], attrs=attrs))
+    return graph.add(Node(name, kind, ports, output_tensors=[TensorDesc("FLOAT", (4,))], attrs=attrs))
 
 
 def constant_names(graph):
@@ -87,7 +87,7 @@ def test_state_shows_in_attributes_and_types_too():
     assert constant_names(chain("FlashAttentionScore", keep_prob=1.0))
     assert constant_names(chain("Custom", _input_name_key=3, _output_name_key=((), None)))
     graph = chain("Custom")
-    graph.nodes[1].output_tensors = [Tensor("RESOURCE")]
+    graph.nodes[1].output_tensors = [TensorDesc("RESOURCE")]
     assert not constant_names(graph)
 
 

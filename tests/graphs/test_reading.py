@@ -7,7 +7,7 @@ import tracemalloc
 
 import pytest
 
-from cannstream.graphs.model import Graph, Node, Payload, Port, Tensor
+from cannstream.graphs.model import Graph, Node, Payload, Port, TensorDesc
 from cannstream.graphs.reading import payloads, read_dump
 from cannstream.graphs.reading.writer import dump_text, escaped
 from support.dumps import bare_text, contents, dump_json, random_graph, read
@@ -44,7 +44,7 @@ def attribute(value):
 def constants(*values):
     root = Graph("g")
     for number, data in enumerate(values):
-        root.add(Node(f"c{number}", "Const", attrs={"value": Payload.of(Tensor("UINT8", (len(data),)), data)}))
+        root.add(Node(f"c{number}", "Const", attrs={"value": Payload.of(TensorDesc("UINT8", (len(data),)), data)}))
     return root
 
 
@@ -185,12 +185,12 @@ def test_values(spelled, value):
 
 def test_what_is_left_out_is_zero_and_new_dtypes_are_kept():
     node = op("output_desc {} output_desc { dtype: DT_FLOAT3 shape {} } output_desc { dtype: 99 shape { dim: -2 } }")
-    assert node.output_tensors == [Tensor(), Tensor("FLOAT3"), Tensor("99", (-2,))]
+    assert node.output_tensors == [TensorDesc(), TensorDesc("FLOAT3"), TensorDesc("99", (-2,))]
 
 
 def test_a_null_descriptor_keeps_its_slot():
     dump = read('{"graph": [{"op": [{"name": "a", "type": "T", "input_desc": [null, {"dtype": 2}]}]}]}')
-    assert dump.root.nodes[0].input_tensors == [Tensor(), Tensor("FLOAT16")]
+    assert dump.root.nodes[0].input_tensors == [TensorDesc(), TensorDesc("FLOAT16")]
 
 
 def test_names_that_are_not_utf8_stay_apart():
@@ -230,7 +230,7 @@ def test_constants_without_data_never_look_equal(value):
 
 def test_empty_tensors_are_known():
     first, second = values_of(read(dump_text(constants(b"", b""))))
-    assert first == second == Payload.of(Tensor("UINT8", (0,)), b"")
+    assert first == second == Payload.of(TensorDesc("UINT8", (0,)), b"")
 
 
 @pytest.mark.parametrize("writer", WRITERS)
@@ -271,7 +271,7 @@ def test_memory_does_not_follow_a_payloads_size(tmp_path, writer):
 def test_equal_descriptors_and_attributes_are_one_object():
     root = Graph("g")
     for name in "ab":
-        root.add(Node(name, "T", output_tensors=[Tensor("FLOAT", (2,), attrs={"k": 1})], attrs={"pads": (1, 2)}))
+        root.add(Node(name, "T", output_tensors=[TensorDesc("FLOAT", (2,), attrs={"k": 1})], attrs={"pads": (1, 2)}))
     for writer in WRITERS.values():
         first, second = read(b" " * 512 + writer(root)).root.nodes
         assert first.output_tensors[0] is second.output_tensors[0]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cannstream.graphs.model import Tensor
+from cannstream.graphs.model import TensorDesc
 from cannstream.graphs.schedule import layouts
 from cannstream.graphs.schedule.kernel import dense_strides, source_of, strides_of
 from cannstream.graphs.schedule.rewrites import make_unaligned, merge_broadcasts
@@ -110,7 +110,7 @@ def test_case_9_strides():
 
 
 def test_case_10_tails_and_concat():
-    assert layouts.is_tail_aligned(Tensor("FLOAT16", (16,))) is True
-    assert layouts.is_tail_aligned(Tensor("FLOAT", (10,))) is False
+    assert layouts.is_tail_aligned(TensorDesc("FLOAT16", (16,))) is True
+    assert layouts.is_tail_aligned(TensorDesc("FLOAT", (10,))) is False
     assert layouts.concat_axis((1, 3, 4), (1, 7, 4)) == (1, True)
     assert layouts.concat_axis((2, 3, 4), (2, 3, 9)) == (2, False)

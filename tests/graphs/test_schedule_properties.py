@@ -7,7 +7,7 @@ from itertools import combinations, product
 
 import numpy as np
 
-from cannstream.graphs.model import Tensor
+from cannstream.graphs.model import TensorDesc
 from cannstream.graphs.schedule import describe, layouts, traits_of
 from cannstream.graphs.schedule.kernel import BUFFERS, REDUCES
 from cannstream.graphs.schedule.lowering import lower
@@ -142,7 +142,7 @@ def test_hiding_sizes_and_payloads_never_changes_a_decided_reduce():
         for node in group.graph.nodes:
             node.attrs.pop("value", None)
             for tensors in (node.input_tensors, node.output_tensors):
-                tensors[:] = [Tensor(t.dtype, tuple(-1 if n == hidden else n for n in t.shape)) for t in tensors]
+                tensors[:] = [TensorDesc(t.dtype, tuple(-1 if n == hidden else n for n in t.shape)) for t in tensors]
         vague = traits_of(group.members)
         for sure, unsure in zip(known["reduces"], vague["reduces"], strict=True):
             assert unsure["axes"] in (None, sure["axes"]), seed
@@ -164,7 +164,7 @@ def test_odd_dumps_give_json_that_names_only_members_and_are_left_as_they_were()
                     tensors.clear()
                 case 1 | 2 if tensors:
                     shape = tuple(rng.choices((-5, -2, -1, -1, 0, 1, 1, 2, 3), k=rng.randrange(4)))
-                    tensors[rng.randrange(len(tensors))] = Tensor(rng.choice(("FLOAT", "STRING", "INT4")), shape)
+                    tensors[rng.randrange(len(tensors))] = TensorDesc(rng.choice(("FLOAT", "STRING", "INT4")), shape)
                 case 3 if node.attrs:
                     node.attrs[rng.choice(list(node.attrs))] = rng.choice(odd_values)
                 case 4 if node.inputs:

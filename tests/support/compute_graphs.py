@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cannstream.graphs.model import Graph, Node, Payload, Port, Tensor
+from cannstream.graphs.model import Graph, Node, Payload, Port, TensorDesc
 
 NUMPY = {"FLOAT": np.float32, "FLOAT16": np.float16, "INT64": np.int64, "INT32": np.int32, "BOOL": np.bool_}
 
@@ -25,18 +25,20 @@ class Builder:
         return Port(self.graph.add(node))
 
     def data(self, shape=(4, 8), dtype="FLOAT", layout="ND", **attrs):
-        return self.add("Data", [], [], [Tensor(dtype, tuple(shape), layout)], **attrs)
+        return self.add("Data", [], [], [TensorDesc(dtype, tuple(shape), layout)], **attrs)
 
     def const(self, value, dtype="FLOAT", *, dumped=True):
         array = np.asarray(value, NUMPY[dtype])
-        tensor = Tensor(dtype, array.shape)
+        tensor = TensorDesc(dtype, array.shape)
         return self.add("Const", [], [], [tensor], **({"value": Payload.of(tensor, array.tobytes())} if dumped else {}))
 
     def op(self, kind, *inputs, shape=None, dtype=None, layout=None, takes=None, outputs=1, **attrs):
         """`takes` is the data type that it expects of all its inputs."""
         tensors = [replace(port.tensor, dtype=takes or port.tensor.dtype) for port in inputs]
         first = tensors[0]
-        output = Tensor(dtype or first.dtype, first.shape if shape is None else tuple(shape), layout or first.layout)
+        output = TensorDesc(
+            dtype or first.dtype, first.shape if shape is None else tuple(shape), layout or first.layout
+        )
         return self.add(kind, inputs, tensors, [output] * outputs, **attrs)
 
     def chain(self, port, *kinds):

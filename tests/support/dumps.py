@@ -4,10 +4,10 @@ import io
 import json
 import random
 
-from cannstream.graphs.model import Graph, Node, Payload, Port, Tensor
+from cannstream.graphs.model import Graph, Node, Payload, Port, TensorDesc
 from cannstream.graphs.reading import read_stream
 from cannstream.graphs.reading.scalars import DTYPES
-from cannstream.graphs.reading.schema import Named
+from cannstream.graphs.reading.schema import NamedAttrs
 from cannstream.graphs.reading.writer import dump_text, escaped, lines_of, model_of
 
 
@@ -51,7 +51,7 @@ def contents(root):
 
     def spelled(value):
         match value:
-            case Tensor():
+            case TensorDesc():
                 return value.dtype, value.shape, value.layout, spelled(value.attrs)
             case Payload():
                 return spelled(value.tensor), value.data
@@ -78,15 +78,15 @@ def random_graph(seed, size=6, depth=2):
 
     def tensor():
         shape = tuple(rng.choices([-1, 0, 1, 7, 4096], k=rng.randrange(4)))
-        return Tensor(rng.choice(DTYPES), shape, rng.choice(["ND", "NCHW"]), attrs(1) if rng.random() < 0.3 else {})
+        return TensorDesc(rng.choice(DTYPES), shape, rng.choice(["ND", "NCHW"]), attrs(1) if rng.random() < 0.3 else {})
 
     def payload():
         data = bytes(rng.choices(b'\\\\""\'\0\n7{}\xff', k=rng.randint(1, 40)))
-        return Payload.of(Tensor("UINT8", (len(data),)), data)
+        return Payload.of(TensorDesc("UINT8", (len(data),)), data)
 
     def value():
         plain = [text, tensor, payload, rng.random, lambda: rng.randint(-(2**40), 9), lambda: rng.random() < 0.5]
-        make = rng.choice([*plain, lambda: Named(text(), tuple(attrs(1).items()))])
+        make = rng.choice([*plain, lambda: NamedAttrs(text(), tuple(attrs(1).items()))])
         rows = rng.choice([((1, -2), ()), ((0.5,),), None])
         return rng.choice([make, make, lambda: tuple(make() for _ in range(rng.randrange(3))), lambda: rows])()
 

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import count
 
-from cannstream.graphs.model import Graph, Node, Port, Tensor
+from cannstream.graphs.model import Graph, Node, Port, TensorDesc
 
 RELEASES = "ReleaseResourceIndex"
 
@@ -22,7 +22,7 @@ class Scope:
             owner.add_subgraph(self.graph)
 
     def node(self, kind, *inputs, name=None, outputs=1, **attrs):
-        node = Node(name or self.model.name(kind), kind, output_tensors=[Tensor()] * outputs, attrs=attrs)
+        node = Node(name or self.model.name(kind), kind, output_tensors=[TensorDesc()] * outputs, attrs=attrs)
         self.graph.add(node)
         for value in inputs:
             self.feed(node, value)
@@ -75,7 +75,7 @@ class Scope:
                 node.add_subgraph(None)
             else:
                 scope = Scope(self.model, node, self)
-                node.output_tensors = [Tensor()] * len(scope.returns(*build(scope)).inputs)
+                node.output_tensors = [TensorDesc()] * len(scope.returns(*build(scope)).inputs)
         return node
 
     def loop(self, carried, condition, body, name=None):
@@ -107,7 +107,7 @@ class Model:
         return f"{kind}_t{next(self.numbers)}"
 
     def export(self, value):
-        self.init.owner.output_tensors.append(Tensor())
+        self.init.owner.output_tensors.append(TensorDesc())
         return Port(self.init.owner, self.exports.add_input(value))
 
     def data(self, number):

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from cannstream.graphs.model import Graph, Node, Payload, Port, Tensor
+from cannstream.graphs.model import Graph, Node, Payload, Port, TensorDesc
 from support.kernels import ELEMENTWISE, REDUCERS
 
 
@@ -18,15 +18,15 @@ class Group:
         return self.graph.add(Node(name, type, inputs, input_tensors=described, output_tensors=tensors, attrs=attrs))
 
     def data(self, *shape):
-        return Port(self._add(None, "Data", (), [Tensor(self.dtype, shape)], {}))
+        return Port(self._add(None, "Data", (), [TensorDesc(self.dtype, shape)], {}))
 
     def const(self, *values, dumped=True):
-        tensor = Tensor("INT32", (len(values),))
+        tensor = TensorDesc("INT32", (len(values),))
         attrs = {"value": Payload.of(tensor, np.array(values, "<i4").tobytes())} if dumped else {}
         return Port(self._add(None, "Const", (), [tensor], attrs))
 
     def op(self, type, *inputs, to=None, name=None, **attrs):
-        tensor = Tensor(self.dtype, inputs[0].tensor.shape if to is None else tuple(to))
+        tensor = TensorDesc(self.dtype, inputs[0].tensor.shape if to is None else tuple(to))
         self.members.append(self._add(name, type, inputs, [tensor], attrs))
         return Port(self.members[-1])
 
@@ -128,7 +128,7 @@ class RandomGroup(Group):
         axis = int(np.argmax(x.shape))
         parts = np.array_split(x, min(2, x.shape[axis]), axis)
         node = self._made(parts[0], "SplitVD", source, split_dim=axis).node
-        node.output_tensors = [Tensor(self.dtype, part.shape) for part in parts]
+        node.output_tensors = [TensorDesc(self.dtype, part.shape) for part in parts]
         self.values |= {Port(node, output): part for output, part in enumerate(parts)}
         return Port(node, len(parts) - 1)
 

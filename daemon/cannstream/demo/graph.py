@@ -6,7 +6,7 @@ from cannstream.demo import records
 from cannstream.demo.records import Core, TaskType
 from cannstream.demo.writer import CaptureWriter
 from cannstream.graphs.kinds import is_launched
-from cannstream.graphs.model import Graph, Node, Port, Tensor
+from cannstream.graphs.model import Graph, Node, Port, TensorDesc
 from cannstream.graphs.reading.writer import dump_text
 
 DUMP = "ge_proto_00000001_graph_1_Build.txt"
@@ -37,7 +37,7 @@ CLEARING_NS = 9_000
 # Each run is slower than the one before by this much for each task, over a cycle of five.
 JITTER_NS = 500
 
-_HALF, _FLOAT = Tensor("FLOAT16", (2048, 4096)), Tensor("FLOAT", (2048, 4096))
+_HALF, _FLOAT = TensorDesc("FLOAT16", (2048, 4096)), TensorDesc("FLOAT", (2048, 4096))
 # The Graph Engine's numbers for `dst_type`.
 _TO_FLOAT, _TO_HALF = 0, 1
 
@@ -50,7 +50,7 @@ def write(folder: Path, *, device_logs: bool = True) -> None:
     (folder / DUMP).write_bytes(dump_text(root))
 
 
-def _add(graph: Graph, name: str, op_type: str, output: Tensor | None, *inputs: Node, **attrs: object) -> Node:
+def _add(graph: Graph, name: str, op_type: str, output: TensorDesc | None, *inputs: Node, **attrs: object) -> Node:
     ports = [Port(node) for node in inputs]
     given, made = [port.tensor for port in ports], [output] if output else []
     return graph.add(Node(name, op_type, ports, input_tensors=given, output_tensors=made, attrs=attrs))
@@ -59,17 +59,19 @@ def _add(graph: Graph, name: str, op_type: str, output: Tensor | None, *inputs: 
 def _graph() -> Graph:
     root = Graph("demo")
     tokens = _add(root, "tokens", "Data", _HALF, index=0)
-    sampling = _add(root, "sampling", "Data", Tensor("BOOL"), index=1)
-    weight = _add(root, "weight", "Const", Tensor("FLOAT", (4096, 4096)))
-    weight = _add(root, "weight/Cast", "Cast", Tensor("FLOAT16", (4096, 4096)), weight, dst_type=_TO_HALF)
-    weight = _add(root, "weight/TransData", "TransData", Tensor("FLOAT16", (256, 256, 16, 16), "FRACTAL_NZ"), weight)
+    sampling = _add(root, "sampling", "Data", TensorDesc("BOOL"), index=1)
+    weight = _add(root, "weight", "Const", TensorDesc("FLOAT", (4096, 4096)))
+    weight = _add(root, "weight/Cast", "Cast", TensorDesc("FLOAT16", (4096, 4096)), weight, dst_type=_TO_HALF)
+    weight = _add(
+        root, "weight/TransData", "TransData", TensorDesc("FLOAT16", (256, 256, 16, 16), "FRACTAL_NZ"), weight
+    )
     dense = _add(root, FUSED, "MatMulV2", _HALF, tokens, weight, _datadump_original_op_names=MEMBERS)
-    gate = _add(root, "gate/Mul", "Mul", _HALF, dense, _add(root, "scale", "Const", Tensor("FLOAT16", (4096,))))
+    gate = _add(root, "gate/Mul", "Mul", _HALF, dense, _add(root, "scale", "Const", TensorDesc("FLOAT16", (4096,))))
     gate = _add(root, "gate/Add", "Add", _HALF, gate, tokens)
     gate = _add(root, "gate/Square", "Square", _HALF, _add(root, "gate/Sigmoid", "Sigmoid", _HALF, gate))
     scores = _add(root, "head/Softmax", "SoftmaxV2", _HALF, gate)
     top = _add(root, "top/Cast", "Cast", _FLOAT, scores, dst_type=_TO_FLOAT)
-    top = _add(root, "top/ArgMax", "ArgMaxD", Tensor("INT32", (2048,)), top)
+    top = _add(root, "top/ArgMax", "ArgMaxD", TensorDesc("INT32", (2048,)), top)
     sums = _add(
         root, "sum/Cumsum", "CumsumD", _FLOAT, _add(root, "sum/Cast", "Cast", _FLOAT, scores, dst_type=_TO_FLOAT)
     )
@@ -84,7 +86,7 @@ def _branch(name: str, op_type: str) -> Graph:
     branch = Graph(name)
     data = _add(branch, f"{name}/input", "Data", _FLOAT, _parent_node_index=1)
     output = _add(branch, f"{name}/output", "NetOutput", None, _add(branch, f"{name}/{op_type}", op_type, _FLOAT, data))
-    output.input_tensors = [Tensor(_FLOAT.dtype, _FLOAT.shape, attrs={"_parent_node_index": 0})]
+    output.input_tensors = [TensorDesc(_FLOAT.dtype, _FLOAT.shape, attrs={"_parent_node_index": 0})]
     return branch
 
 

@@ -3,24 +3,26 @@
 from dataclasses import dataclass
 
 from cannstream.graphs import autofuse, branches, motion
-from cannstream.graphs.join import Join, Match
+from cannstream.graphs.join import Join, ProfileMatch
 from cannstream.graphs.kinds import BUILT_STAGES, is_execute_graph
-from cannstream.graphs.pricing import Priced, ranked
+from cannstream.graphs.pricing import PricedFinding, ranked
 from cannstream.graphs.profile import Profile
 from cannstream.graphs.reading import Dump
 
 
 @dataclass(frozen=True, slots=True)
 class Advice:
+    """All that the analyses say of one dump, ready to be printed or sent."""
+
     graph_name: str
     # With those of its subgraphs.
     node_names: list[str]
     stage: str | None
     is_before_build: bool
     # The most valuable first.
-    findings: list[Priced]
+    findings: list[PricedFinding]
     # None without a profile.
-    match: Match | None
+    match: ProfileMatch | None
     warnings: list[str]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from cannstream.events.table import VERSION, Fields, present
 from cannstream.graphs.advisor import Advice
-from cannstream.graphs.pricing import Priced
+from cannstream.graphs.pricing import PricedFinding
 
 _LARGEST = 2**63 - 1
 
@@ -57,7 +57,7 @@ def abridged(event: Fields, most: int) -> Fields:
     return cut
 
 
-def _price(priced: Priced) -> Fields:
+def _price(priced: PricedFinding) -> Fields:
     finding, price = priced.finding, priced.price
     return {"saved_launches_per_run": finding.launches, "saved_bytes_per_run": finding.bytes} | (
         asdict(price) if price else {}

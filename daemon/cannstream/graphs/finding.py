@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """One thing that an analysis found in a graph, with what to do about it and the most that doing so could save."""
+
     rule: str
     # One sentence.
     summary: str

@@ -8,11 +8,11 @@ from cannstream.graphs.finding import Measured
 from cannstream.graphs.kinds import is_execute_graph, is_launched
 from cannstream.graphs.model import Graph, Node
 from cannstream.graphs.motion.kernels import BRANCHING, LAUNCHES
-from cannstream.graphs.profile import Device, Profile
+from cannstream.graphs.profile import DeviceProfile, Profile
 
 
 @dataclass(frozen=True, slots=True)
-class Match:
+class ProfileMatch:
     """How much of a graph a profile shows. Runs and times are those of one device: the mean, if there are several."""
 
     launched_nodes: int
@@ -26,6 +26,8 @@ class Match:
 
 
 class Join:
+    """Tells which of a profile's operators each node of a graph ran as, how often, and for how long."""
+
     def __init__(self, root: Graph, profile: Profile) -> None:
         self._members = profile.members
         self._originals = {node.name: _original_names(node) for node in root.all_nodes()}
@@ -55,7 +57,7 @@ class Join:
         certain = launched.keys() - _in_branches(root) or launched.keys()
         self.is_doubtful = 2 * len(certain & self.operators_of.keys()) < len(certain)
         all_ns = sum(operator.device_ns for device in devices for operator in device.operators.values())
-        self.match = Match(
+        self.match = ProfileMatch(
             launched_nodes=len(launched),
             matched_nodes=len(self.operators_of),
             devices=len(devices),
@@ -127,7 +129,7 @@ def _compute_op(kernel: Node) -> str | None:
     return name if counter.isdecimal() and kernel.name.startswith(f"{kernel.type}_") else None
 
 
-def _devices_that_ran(names: set[str], profile: Profile) -> list[Device]:
+def _devices_that_ran(names: set[str], profile: Profile) -> list[DeviceProfile]:
     """Names such as trans_Cast_0 recur in other graphs, so a device with few of them is left out."""
     counts = {device: len(names.intersection(device.operators)) for device in profile.devices.values()}
     most = max(counts.values(), default=0)
@@ -135,7 +137,7 @@ def _devices_that_ran(names: set[str], profile: Profile) -> list[Device]:
     return [device for device in devices if device.is_timed] or devices
 
 
-def _mean(name: str, devices: list[Device]) -> Measured:
+def _mean(name: str, devices: list[DeviceProfile]) -> Measured:
     having = [device for device in devices if name in device.operators]
     runs = -(-sum(device.runs(name) for device in having) // len(devices))
     device_ns = sum(device.operators[name].device_ns for device in having) // len(devices)

@@ -30,14 +30,16 @@ class GraphError(Exception):
 
 
 class CycleError(GraphError):
+    """A graph has no topological order. `node` lies on one of its cycles."""
+
     def __init__(self, graph: "Graph", node: "Node") -> None:
         super().__init__(f"graph {graph.name[:100]!r} has a cycle through {node.name[:100]!r}")
         self.node = node
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
-    """As it is stored. A dimension of -1 is unknown, and -2 stands for an unknown rank."""
+class TensorDesc:
+    """Describes a tensor as it is stored. A dimension of -1 is unknown, and -2 stands for an unknown rank."""
 
     # The dump's name for it, less `DT_`.
     dtype: str = "UNDEFINED"
@@ -63,14 +65,14 @@ class Tensor:
 class Payload:
     """A constant's value. Two are equal if their tensors and digests are."""
 
-    tensor: Tensor
+    tensor: TensorDesc
     # SHA-256 of the data. For one too large to keep, any digest that tells values of one dump apart.
     digest: bytes
     # Little-endian, or None if it was too large to keep.
     data: bytes | None = field(default=None, compare=False)
 
     @staticmethod
-    def of(tensor: Tensor, data: bytes) -> "Payload":
+    def of(tensor: TensorDesc, data: bytes) -> "Payload":
         return Payload(tensor, hashlib.sha256(data).digest(), data)
 
 
@@ -81,7 +83,7 @@ class Port(NamedTuple):
     output: int = 0
 
     @property
-    def tensor(self) -> Tensor:
+    def tensor(self) -> TensorDesc:
         return self.node.output_tensor(self.output)
 
 
@@ -93,7 +95,7 @@ class Use(NamedTuple):
 
 
 class Node:
-    """An operator. `attrs` holds text, numbers, flags, `Tensor`s, `Payload`s, and tuples of them."""
+    """An operator. `attrs` holds text, numbers, flags, `TensorDesc`s, `Payload`s, and tuples of them."""
 
     __slots__ = (
         "_controls",
@@ -115,8 +117,8 @@ class Node:
         type: str,
         inputs: Iterable["Port | None"] = (),
         *,
-        input_tensors: Iterable[Tensor] = (),
-        output_tensors: Iterable[Tensor] = (),
+        input_tensors: Iterable[TensorDesc] = (),
+        output_tensors: Iterable[TensorDesc] = (),
         attrs: Mapping[str, Any] | None = None,
     ) -> None:
         self.name, self.type, self.attrs = name, type, dict(attrs or {})
@@ -171,11 +173,11 @@ class Node:
     def successors(self) -> list["Node"]:
         return list(dict.fromkeys([*self.consumers(), *self._followers]))
 
-    def input_tensor(self, slot: int) -> Tensor:
-        return self.input_tensors[slot] if slot < len(self.input_tensors) else Tensor()
+    def input_tensor(self, slot: int) -> TensorDesc:
+        return self.input_tensors[slot] if slot < len(self.input_tensors) else TensorDesc()
 
-    def output_tensor(self, output: int = 0) -> Tensor:
-        return self.output_tensors[output] if output < len(self.output_tensors) else Tensor()
+    def output_tensor(self, output: int = 0) -> TensorDesc:
+        return self.output_tensors[output] if output < len(self.output_tensors) else TensorDesc()
 
     def add_input(self, port: Port | None) -> int:
         """Returns the new slot."""
@@ -211,6 +213,8 @@ class Node:
 
 
 class Graph:
+    """Holds nodes in a stable order. Each node belongs to one graph, and may own subgraphs."""
+
     def __init__(self, name: str, attrs: Mapping[str, Any] | None = None) -> None:
         self.name, self.attrs = name, dict(attrs or {})
         # The node whose subgraph this is.

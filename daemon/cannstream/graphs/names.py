@@ -3,7 +3,7 @@
 from cannstream.graphs.model import Graph
 
 
-class Names:
+class NameGenerator:
     """Hands out names that no node has."""
 
     def __init__(self, root: Graph) -> None:

@@ -9,7 +9,7 @@ from cannstream.graphs.join import Join
 
 @dataclass(frozen=True, slots=True)
 class Price:
-    """Times are over the whole profile, on one device. They are None if it has no device times."""
+    """What a finding's nodes cost in the whole profile, on one device. Times are None without device times."""
 
     matched_nodes: int
     runs: int
@@ -21,14 +21,15 @@ class Price:
 
 
 @dataclass(frozen=True, slots=True)
-class Priced:
+class PricedFinding:
+    """A finding and its price, which is None without a profile, or if the profile has none of its nodes."""
+
     finding: Finding
-    # None without a profile, or if none of its nodes is in it.
     price: Price | None
 
 
-def ranked(findings: Iterable[Finding], join: Join | None) -> list[Priced]:
-    priced = [Priced(finding, _price(finding, join) if join else None) for finding in findings]
+def ranked(findings: Iterable[Finding], join: Join | None) -> list[PricedFinding]:
+    priced = [PricedFinding(finding, _price(finding, join) if join else None) for finding in findings]
     return sorted(priced, key=_worth, reverse=True)
 
 
@@ -46,7 +47,7 @@ def _price(finding: Finding, join: Join) -> Price | None:
     return Price(len(runs), max(runs), measured_ns, saved_ns, tuple(join.sharers(nodes)))
 
 
-def _worth(priced: Priced) -> tuple[int, ...]:
+def _worth(priced: PricedFinding) -> tuple[int, ...]:
     finding, price = priced.finding, priced.price or Price(0, 0, None, None, ())
     savings = price.saved_ns or 0, finding.launches * price.runs, finding.launches, finding.bytes
     # That there is nothing to gain comes after anything that names operators.

@@ -11,7 +11,7 @@ _CLEARING = "MemSet"
 
 
 @dataclass(slots=True)
-class _Tasks:
+class _TaskCounts:
     """Some of one operator's tasks. A launch can make several, and each of them runs."""
 
     tasks: int = 0
@@ -28,22 +28,24 @@ class _Tasks:
 
 
 @dataclass(slots=True)
-class _Operator:
-    own: _Tasks = field(default_factory=_Tasks)
+class _OperatorCost:
+    """Counts one operator's tasks on one device, and adds up their time."""
+
+    own: _TaskCounts = field(default_factory=_TaskCounts)
     # Clearing tasks and second halves, which add time to a run and are no run of their own.
-    extra: _Tasks = field(default_factory=_Tasks)
+    extra: _TaskCounts = field(default_factory=_TaskCounts)
     device_ns: int = 0
 
     @property
-    def counted(self) -> _Tasks:
+    def counted(self) -> _TaskCounts:
         return self.own if self.own.tasks or self.own.runs else self.extra
 
 
-class Device:
-    """One device in one capture."""
+class DeviceProfile:
+    """Tells how often each operator ran on one device in one capture, and for how long."""
 
     def __init__(self) -> None:
-        self.operators: defaultdict[str, _Operator] = defaultdict(_Operator)
+        self.operators: defaultdict[str, _OperatorCost] = defaultdict(_OperatorCost)
         self.is_timed = False
         self._executions: Counter[int] = Counter()
         # Each model's highest request so far, and how many there were.
@@ -98,7 +100,7 @@ class Device:
         task_id, began = self._last_context.get(run.stream_id, (-1, 0))
         return task_id == run.task_id and run.time_ns <= began <= run.time_ns + run.duration_ns
 
-    def _find(self, name: str, op_type: str | None) -> tuple[_Operator, _Tasks]:
+    def _find(self, name: str, op_type: str | None) -> tuple[_OperatorCost, _TaskCounts]:
         operator = self.operators[name.removesuffix(_SECOND_HALF)]
         return operator, operator.extra if op_type == _CLEARING or name.endswith(_SECOND_HALF) else operator.own
 
@@ -107,8 +109,10 @@ class Device:
 
 
 class Profile:
+    """Adds up what each operator cost on each device, from task, run and fusion events."""
+
     def __init__(self) -> None:
-        self.devices: defaultdict[tuple[str, str, int | None], Device] = defaultdict(Device)
+        self.devices: defaultdict[tuple[str, str, int | None], DeviceProfile] = defaultdict(DeviceProfile)
         # The original names in each fused operator.
         self.members: defaultdict[str, set[str]] = defaultdict(set)
 
@@ -121,6 +125,6 @@ class Profile:
         elif isinstance(event, RunEvent):
             self._device(event).add_run(event)
 
-    def _device(self, event: TaskEvent | RunEvent) -> Device:
+    def _device(self, event: TaskEvent | RunEvent) -> DeviceProfile:
         # An id begins with its capture's, which tells apart folders of one name.
         return self.devices[event.node, event.id.partition("-")[0], event.device_id]

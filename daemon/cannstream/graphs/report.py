@@ -9,8 +9,8 @@ from itertools import takewhile
 from cannstream.events.text import counted
 from cannstream.graphs.advisor import Advice
 from cannstream.graphs.finding import Finding
-from cannstream.graphs.join import Match
-from cannstream.graphs.pricing import Priced
+from cannstream.graphs.join import ProfileMatch
+from cannstream.graphs.pricing import PricedFinding
 from cannstream.graphs.schedule import describe
 from cannstream.graphs.wording import duration, shortened, size
 
@@ -61,7 +61,7 @@ def report(advice: Advice, path: str, *, top: int | None, width: int) -> list[st
     return lines + paragraph("These analyses find nothing to save in this graph.")
 
 
-def _matched(match: Match | None) -> str:
+def _matched(match: ProfileMatch | None) -> str:
     if match is None:
         return "No profile, so findings are ranked by launches, then bytes. See --profile."
     text = f"The profile has {match.matched_nodes:,} of its {counted(match.launched_nodes, 'launched node')}"
@@ -73,7 +73,7 @@ def _matched(match: Match | None) -> str:
     return text + (f". Figures are the mean of {match.devices:,} devices or captures." if match.devices > 1 else ".")
 
 
-def _headline(priced: Priced, match: Match | None) -> str:
+def _headline(priced: PricedFinding, match: ProfileMatch | None) -> str:
     finding, price = priced.finding, priced.price
     savings = [
         *([duration(price.saved_ns / price.runs)] if price and price.saved_ns and price.runs else []),
@@ -83,7 +83,7 @@ def _headline(priced: Priced, match: Match | None) -> str:
     return f": saves at most {', '.join(savings)} a run" if savings else ""
 
 
-def _details(priced: Priced, match: Match | None, most_names: int | None) -> Iterator[tuple[str, str]]:
+def _details(priced: PricedFinding, match: ProfileMatch | None, most_names: int | None) -> Iterator[tuple[str, str]]:
     finding, price = priced.finding, priced.price
     if finding.nodes:
         yield "Nodes", _names(finding.nodes, most_names)

@@ -35,7 +35,7 @@ def read_profile(path: Path) -> tuple[Profile, list[str]]:
     if path.is_dir():
         locations, failures = search([path])
         options = EventOptions(types=(*TYPES, "capture"))
-        sink = ImmediateSink(_Feed(profile).take)
+        sink = ImmediateSink(_ProfileLoader(profile).take)
         return profile, failures + asyncio.run(send(locations, options, sink, Totals(), lambda done: None))
     try:
         # Held back, since a file with no events at all needs only one line.
@@ -51,7 +51,7 @@ def read_profile(path: Path) -> tuple[Profile, list[str]]:
     return profile, []
 
 
-class _Feed:
+class _ProfileLoader:
     """A replay has read all of a capture before it sends anything, so its events need no settling."""
 
     def __init__(self, profile: Profile) -> None:

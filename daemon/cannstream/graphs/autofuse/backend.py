@@ -3,12 +3,12 @@
 from cannstream.graphs.autofuse.editing import edges_into
 from cannstream.graphs.autofuse.lowering import KIND_OF
 from cannstream.graphs.model import Graph, Node, Port
-from cannstream.graphs.names import Names
+from cannstream.graphs.names import NameGenerator
 
 MAX_NAME = 140
 
 
-def replace_group(graph: Graph, members: list[Node], names: Names) -> Node:
+def replace_group(graph: Graph, members: list[Node], names: NameGenerator) -> Node:
     kind = next((kind for node in members if (kind := KIND_OF[node.type]) not in ("elementwise", "view")), "pointwise")
     name = names.fresh(f"autofuse_{kind}", "".join(f"_{node.type}" for node in members), MAX_NAME)
     fused = Node(name, "AscBackend", attrs={"_datadump_original_op_names": tuple(node.name for node in members)})

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from cannstream.graphs.autofuse.editing import edges_into, open_graphs
 from cannstream.graphs.model import Graph, Node, Port, Use
-from cannstream.graphs.names import Names
+from cannstream.graphs.names import NameGenerator
 
 MARK = "_is_insert_before_autofuse"
 
@@ -25,7 +25,7 @@ def disagreeing_edges(graph: Graph) -> list[Use]:
 
 def insert_casts(root: Graph) -> int:
     """Returns how many."""
-    names, count = Names(root), 0
+    names, count = NameGenerator(root), 0
     for graph in open_graphs(root):
         for user, slot in disagreeing_edges(graph):
             port = user.inputs[slot]

@@ -18,6 +18,8 @@ TOO_FAR = "they are too far apart to rule out a cycle"
 
 
 class _Vertex:
+    """Stands for the nodes that have been joined into one, and has all their edges."""
+
     __slots__ = ("after", "before", "nodes", "place")
 
     def __init__(self, node: Node, place: int) -> None:
@@ -27,6 +29,8 @@ class _Vertex:
 
 
 class Contraction:
+    """Joins the vertices of an acyclic graph in pairs, and refuses any join that might make a cycle."""
+
     def __init__(self, ordered: Iterable[Node]) -> None:
         self._vertices = {node: _Vertex(node, index * _SPACING) for index, node in enumerate(ordered)}
         for node, vertex in self._vertices.items():

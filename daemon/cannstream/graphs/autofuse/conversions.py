@@ -9,7 +9,7 @@ from cannstream.graphs.autofuse.savings import removal
 from cannstream.graphs.autofuse.subexpressions import described
 from cannstream.graphs.finding import Finding
 from cannstream.graphs.kinds import VIEWS
-from cannstream.graphs.model import Graph, Node, Port, Tensor
+from cannstream.graphs.model import Graph, Node, Port, TensorDesc
 
 # Bits of precision and of exponent, and whether there is a sign.
 _NUMBERS = {
@@ -70,7 +70,7 @@ def conversion_findings(graph: Graph) -> Iterator[Finding]:
         yield _duplicate(first, sources[first], nodes)
 
 
-def _ends(node: Node) -> tuple[Tensor, Tensor]:
+def _ends(node: Node) -> tuple[TensorDesc, TensorDesc]:
     port = node.inputs[0]
     return port.tensor if port and not node.input_tensors else node.input_tensor(0), node.output_tensor()
 

@@ -18,11 +18,11 @@ def edges_into(node: Node) -> Iterator[tuple[int, Port]]:
     return ((slot, port) for slot, port in enumerate(node.inputs) if port)
 
 
-def replace(graph: Graph, node: Node, heir: Node) -> None:
-    """Remove `node`. What read it or waited for it now turns to `heir`."""
+def replace(graph: Graph, node: Node, replacement: Node) -> None:
+    """Remove `node`. What read it or waited for it now turns to `replacement`."""
     for user, slot in node.uses():
         if port := user.inputs[slot]:
-            user.set_input(slot, Port(heir, port.output))
+            user.set_input(slot, Port(replacement, port.output))
     for after in node.followers:
-        after.add_control(heir)
+        after.add_control(replacement)
     graph.remove(node)

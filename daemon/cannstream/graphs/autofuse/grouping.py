@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from cannstream.graphs.autofuse.contraction import Contraction
 from cannstream.graphs.autofuse.lowering import KIND_OF, Limits, loads_of
-from cannstream.graphs.autofuse.pieces import Piece, is_compute, merge_refusal, refusal
+from cannstream.graphs.autofuse.pieces import FusionCandidate, is_compute, merge_refusal, refusal
 from cannstream.graphs.kinds import is_constant
 from cannstream.graphs.model import Node, Port
 
@@ -23,11 +23,14 @@ def has_old_control_flow(nodes: list[Node]) -> bool:
 
 
 class Grouping:
-    """`ordered` is a graph's nodes, or a part of them that no path leaves and comes back to."""
+    """Divides nodes into fusion groups, and remembers why neighbours stayed apart.
+
+    `ordered` is a graph's nodes, or a part of them that no path leaves and comes back to.
+    """
 
     def __init__(self, ordered: list[Node], obstacles: Mapping[Node, str], limits: Limits, *, merge: bool) -> None:
         self.obstacles, self._limits = obstacles, limits
-        self._pieces = {node: Piece(node) for node in ordered if node not in obstacles}
+        self._pieces = {node: FusionCandidate(node) for node in ordered if node not in obstacles}
         self._readers = {port: count for piece in self._pieces.values() for port, count in piece.outputs.items()}
         self._controlled = {node for node in self._pieces if node.controls or node.followers}
         self._contraction = Contraction(ordered)
@@ -38,7 +41,7 @@ class Grouping:
 
     def groups(self) -> list[list[Node]]:
         """Stage three: those with two operators that compute. Members are in topological order."""
-        members: dict[Piece, list[Node]] = {}
+        members: dict[FusionCandidate, list[Node]] = {}
         for node, piece in self._pieces.items():
             members.setdefault(piece, []).append(node)
         return [nodes for nodes in members.values() if sum(map(is_compute, nodes)) > 1]

@@ -10,9 +10,11 @@ from cannstream.graphs.autofuse.subexpressions import HOST_KERNELS
 from cannstream.graphs.kinds import OUTPUTS, VIEWS, is_constant
 from cannstream.graphs.model import GraphError, Node, Port
 
-Kind = Literal["elementwise", "view", "reduce", "concat", "slice", "split", "transpose", "gather", "matmul", "conv"]
+LoweringKind = Literal[
+    "elementwise", "view", "reduce", "concat", "slice", "split", "transpose", "gather", "matmul", "conv"
+]
 
-_BY_DEFAULT: dict[Kind, str] = {
+_BY_DEFAULT: dict[LoweringKind, str] = {
     "elementwise": """Abs Acos Add AddV2 Asin BitwiseAnd Div Equal Erf Exp FloorDiv Gelu Greater GreaterEqual IsFinite
         IsNan Less LessEqual LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul Neg NotEqual Pow RealDiv Reciprocal
         Relu Rsqrt SelectV2 Sigmoid Sign Sqrt Sub Tanh AddN Axpy BiasAdd BNInferenceD Cast ClipByValue DivNoNan Elu
@@ -24,7 +26,7 @@ _BY_DEFAULT: dict[Kind, str] = {
     "concat": "Pack",
 }
 # Each kind's name is also that of the pass that turns it on.
-_BY_PASS: dict[Kind, str] = {
+_BY_PASS: dict[LoweringKind, str] = {
     "reduce": """ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd
         ReduceSumD ReduceMeanD ReduceMaxD ReduceMinD ReduceProdD""",
     "concat": "Concat ConcatD ConcatV2 ConcatV2D",
@@ -51,6 +53,8 @@ _DATA_SLOTS = {
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """Says how much one architecture lets autofuse put into one kernel."""
+
     loads: int
     inputs: int
     concat_inputs: int

@@ -4,20 +4,22 @@ from collections import Counter
 from math import prod
 
 from cannstream.graphs.autofuse.casts import is_marked
-from cannstream.graphs.autofuse.lowering import KIND_OF, Kind, Limits, loads_of
+from cannstream.graphs.autofuse.lowering import KIND_OF, Limits, LoweringKind, loads_of
 from cannstream.graphs.model import Node, Port
 
 Shape = tuple[int, ...]
 
 
-class Piece:
+class FusionCandidate:
+    """A piece of a graph that would be one kernel. It keeps the totals that the fusion rules ask for."""
+
     __slots__ = ("after_reduce", "computes", "inputs", "kinds", "members", "outputs", "space", "stored", "stream")
 
     def __init__(self, node: Node) -> None:
         kind = KIND_OF[node.type]
         self.members = {node}
         # Besides elementwise operators and views.
-        self.kinds: set[Kind] = set() if kind in ("elementwise", "view") else {kind}
+        self.kinds: set[LoweringKind] = set() if kind in ("elementwise", "view") else {kind}
         self.computes = int(kind != "view")
         self.after_reduce = 0
         # How often it reads each tensor from outside, and how often each of its own is read outside.
@@ -30,11 +32,11 @@ class Piece:
         tensor = node.input_tensor(0) if kind == "reduce" else node.output_tensor()
         self.space = tuple(size for size in tensor.shape if size != 1)
 
-    def feeds(self, other: "Piece") -> bool:
+    def feeds(self, other: "FusionCandidate") -> bool:
         fewer, more = sorted((self.outputs, other.inputs), key=len)
         return any(port in more for port in fewer)
 
-    def absorb(self, other: "Piece") -> None:
+    def absorb(self, other: "FusionCandidate") -> None:
         for first, second in ((self, other), (other, self)):
             if "reduce" in first.kinds:
                 self.after_reduce = first.after_reduce + second.computes * first.feeds(second)
@@ -57,7 +59,7 @@ def is_compute(node: Node) -> bool:
     return KIND_OF[node.type] != "view" and not is_marked(node)
 
 
-def refusal(first: Piece, second: Piece, limits: Limits) -> str | None:
+def refusal(first: FusionCandidate, second: FusionCandidate, limits: Limits) -> str | None:
     """Why two pieces cannot be one in either stage. `second` does not feed `first`."""
     if len(first.members) + len(second.members) > limits.nodes:
         return f"a group holds at most {limits.nodes} operators"
@@ -86,7 +88,7 @@ def refusal(first: Piece, second: Piece, limits: Limits) -> str | None:
     return None
 
 
-def merge_refusal(first: Piece, second: Piece, limits: Limits) -> str | None:
+def merge_refusal(first: FusionCandidate, second: FusionCandidate, limits: Limits) -> str | None:
     """The same for stage two, which has more rules."""
     if reason := refusal(first, second, limits):
         return reason

@@ -11,7 +11,7 @@ from cannstream.graphs.autofuse.lowering import Limits, limits_of, obstacles
 from cannstream.graphs.autofuse.reshapes import repair_reshapes
 from cannstream.graphs.autofuse.subexpressions import merge_common_subexpressions
 from cannstream.graphs.model import Graph, Node
-from cannstream.graphs.names import Names
+from cannstream.graphs.names import NameGenerator
 
 
 def is_single_op(root: Graph) -> bool:
@@ -36,7 +36,7 @@ def group(graph: Graph, limits: Limits, passes: Iterable[str]) -> Grouping:
 
 def fuse(root: Graph, *, architecture: int = 2201, passes: Iterable[str] = ()) -> list[Node]:
     """Returns the new AscBackend nodes."""
-    limits, names, passes = limits_of(architecture), Names(root), tuple(passes)
+    limits, names, passes = limits_of(architecture), NameGenerator(root), tuple(passes)
     return [
         replace_group(graph, members, names)
         for graph in open_graphs(root)

@@ -3,8 +3,8 @@
 import struct
 
 from cannstream.graphs.autofuse.editing import open_graphs
-from cannstream.graphs.model import Graph, GraphError, Node, Payload, Port, Tensor
-from cannstream.graphs.names import Names
+from cannstream.graphs.model import Graph, GraphError, Node, Payload, Port, TensorDesc
+from cannstream.graphs.names import NameGenerator
 
 
 def is_beyond_repair(node: Node) -> bool:
@@ -13,7 +13,7 @@ def is_beyond_repair(node: Node) -> bool:
 
 def repair_reshapes(root: Graph, *, strict: bool = True) -> None:
     """One whose output shape is unknown raises `GraphError` or, unless `strict`, is left as it is."""
-    names = Names(root)
+    names = NameGenerator(root)
     for graph in open_graphs(root):
         for node in filter(_lacks_shape, graph.nodes):
             if is_beyond_repair(node):
@@ -21,7 +21,7 @@ def repair_reshapes(root: Graph, *, strict: bool = True) -> None:
                     raise GraphError(f"Reshape {node.name[:100]!r} has no shape input, and its output shape is unknown")
                 continue
             sizes = node.output_tensor().shape
-            tensor = Tensor("INT64", (len(sizes),))
+            tensor = TensorDesc("INT64", (len(sizes),))
             value = Payload.of(tensor, struct.pack(f"<{len(sizes)}q", *sizes))
             shape = Node(names.fresh("repaired_shape"), "Const", output_tensors=[tensor], attrs={"value": value})
             node.input_tensors = [node.input_tensor(0), tensor]

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from cannstream.graphs.autofuse.editing import KEEP, open_graphs, replace
-from cannstream.graphs.model import Graph, Node, Tensor
+from cannstream.graphs.model import Graph, Node, TensorDesc
 
 # The compiler knows a type to be free of state only by its having a folding kernel on the host. These are built in.
 HOST_KERNELS = frozenset(
@@ -28,8 +28,8 @@ def merge_common_subexpressions(root: Graph) -> dict[Node, list[Node]]:
     return merged
 
 
-def described(tensor: Tensor) -> Hashable:
-    """A tensor with its logical view, which `Tensor`'s own equality leaves out."""
+def described(tensor: TensorDesc) -> Hashable:
+    """A tensor with its logical view, which `TensorDesc`'s own equality leaves out."""
     return tensor, repr(tensor.attrs.get("origin_shape")), repr(tensor.attrs.get("origin_format"))
 
 

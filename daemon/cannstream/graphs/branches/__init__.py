@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from cannstream.graphs.branches.check import faults
-from cannstream.graphs.branches.cost import costs
+from cannstream.graphs.branches.cost import cost_findings
 from cannstream.graphs.finding import Finding, Measured
 from cannstream.graphs.kinds import is_execute_graph
 from cannstream.graphs.model import Graph
@@ -11,4 +11,4 @@ from cannstream.graphs.model import Graph
 
 def findings(root: Graph, measured: Mapping[str, Measured] | None) -> list[Finding]:
     """`measured` is by node name, without the nodes that did not run."""
-    return (faults(root) if is_execute_graph(root) else []) + costs(root, measured)
+    return (faults(root) if is_execute_graph(root) else []) + cost_findings(root, measured)

@@ -29,13 +29,15 @@ _ADVICE = (
 )
 
 
-class _Fault(NamedTuple):
+class _BranchFault(NamedTuple):
+    """One breach of the rules of lowering. `kind` is a key of `_FAULTS`."""
+
     kind: str
     detail: str
     culprit: Node | None = None
 
 
-class _Gives(Enum):
+class _Ownership(Enum):
     """What a branch hands over with an output."""
 
     REFERENCE = auto()
@@ -47,13 +49,13 @@ class _Gives(Enum):
 
 
 def faults(root: Graph) -> list[Finding]:
-    checker = _Checker(root)
+    checker = _BranchChecker(root)
     # Inner nodes first, since a branch may pass on what one of them hands over.
     nodes = [node for graph in reversed(list(root.graphs())) for node in graph.ordered() if node.type in BRANCHING]
     return [finding for node in nodes for finding in _findings(node, list(checker.check(node)))]
 
 
-def _findings(node: Node, found: list[_Fault]) -> Iterator[Finding]:
+def _findings(node: Node, found: list[_BranchFault]) -> Iterator[Finding]:
     for kind, phrase in _FAULTS.items():
         if group := [fault for fault in found if fault.kind == kind]:
             yield Finding(
@@ -65,7 +67,9 @@ def _findings(node: Node, found: list[_Fault]) -> Iterator[Finding]:
             )
 
 
-class _Checker:
+class _BranchChecker:
+    """Finds the faults of each If and Case in an execute graph. Inner nodes must be checked before outer ones."""
+
     def __init__(self, root: Graph) -> None:
         self._guarders = {value: nodes for graph in root.graphs() for value, nodes in guarders_in(graph).items()}
         self._outputs_read: dict[Node, set[int]] = {}
@@ -78,7 +82,7 @@ class _Checker:
                 self._outputs_read.setdefault(port.node, set()).add(port.output)
                 if node.type == "InnerNetOutput":
                     self._returned.add(_behind_pointer(port))
-        self._gives: dict[Port, _Gives] = {}
+        self._ownership: dict[Port, _Ownership] = {}
         self._addresses = {value for node in root.all_nodes() for value in _operator_addresses(node)}
         self._spared = self._addresses & self._guarders.keys()
         for value in self._spared:
@@ -92,38 +96,42 @@ class _Checker:
         if not guarders:
             del self._guarders[value]
 
-    def check(self, node: Node) -> Iterator[_Fault]:
+    def check(self, node: Node) -> Iterator[_BranchFault]:
         branches = [branch for branch in node.subgraphs[1:] if branch is not None]
         if problem := frame_problem(node, len(branches)):
-            yield _Fault("wrong_frame", problem)
+            yield _BranchFault("wrong_frame", problem)
             if not starts_with_frame(node):
                 return
         returned = [list(filter(None, output.inputs)) if (output := output_of(each)) else [] for each in branches]
         counts = [len(values) for values in returned]
         read = max(self._outputs_read.get(node, ()), default=-1) + 1
         if len(set(counts)) > 1 or read > min(counts, default=read):
-            yield _Fault("unequal_outputs", f"they return {' and '.join(map(str, counts))} values, and {read} are read")
+            yield _BranchFault(
+                "unequal_outputs", f"they return {' and '.join(map(str, counts))} values, and {read} are read"
+            )
             return
         for branch in branches:
             yield from self._check_locals(node, branch)
-        gifts = [self._handed_over(values) for values in returned]
+        ownerships = [self._handed_over(values) for values in returned]
         for slot, values in enumerate(zip(*returned, strict=True)):
-            yield from self._check_references(Port(node, slot), values, [each[slot] for each in gifts])
+            yield from self._check_references(Port(node, slot), values, [each[slot] for each in ownerships])
             if sources_conflict([_behind_pointer(value) for value in values]):
                 for number, value in enumerate(values):
                     if value.node.type != "PointFromInputs":
-                        yield _Fault("missing_point_from_inputs", f"output {slot} in {label(node, number)}", value.node)
+                        yield _BranchFault(
+                            "missing_point_from_inputs", f"output {slot} in {label(node, number)}", value.node
+                        )
 
-    def _check_locals(self, owner: Node, branch: Graph) -> Iterator[_Fault]:
+    def _check_locals(self, owner: Node, branch: Graph) -> Iterator[_BranchFault]:
         for node in branch.nodes:
             if node.type in BRANCHING:
                 continue
             values = [Port(node, output) for output in self._outputs_read.get(node, ())]
             outside = self._is_guarded_outside(owner, node)
             if any(len(self._guarders.get(value, ())) + outside > 1 for value in values):
-                yield _Fault("double_release", f"{node.name} has two guarders", node)
+                yield _BranchFault("double_release", f"{node.name} has two guarders", node)
             if GUARDER_TYPE in node.attrs and not any(v in self._guarders or v in self._returned for v in values):
-                yield _Fault("leak", f"{node.name} is neither released nor returned", node)
+                yield _BranchFault("leak", f"{node.name} is neither released nor returned", node)
 
     def _is_guarded_outside(self, owner: Node, node: Node) -> bool:
         if node.type != "InnerData":
@@ -133,46 +141,50 @@ class _Checker:
         unmarked = slot is not None and not _is_operator(owner) and owner.inputs[slot] in self._guarders
         return unmarked or bool(node.attrs.get(GUARDED_OUTSIDE))
 
-    def _handed_over(self, values: list[Port]) -> list[_Gives]:
-        gifts, seen = [], set()
+    def _handed_over(self, values: list[Port]) -> list[_Ownership]:
+        ownerships, seen = [], set()
         for value in map(_behind_pointer, values):
-            gifts.append(_Gives.NOTHING if value in seen else self._gift(value))
+            ownerships.append(_Ownership.NOTHING if value in seen else self._ownership_of(value))
             seen.add(value)
-        return gifts
+        return ownerships
 
-    def _gift(self, value: Port) -> _Gives:
+    def _ownership_of(self, value: Port) -> _Ownership:
         node = value.node
         if value in self._guarders:
-            return _Gives.RELEASED
+            return _Ownership.RELEASED
         if node.type in BRANCHING:
-            return self._gives.get(value, _Gives.UNKNOWN)
+            return self._ownership.get(value, _Ownership.UNKNOWN)
         if node.type == "IdentityAddr":
-            return _Gives.REFERENCE
+            return _Ownership.REFERENCE
         if GUARDER_TYPE in node.attrs:
             # The mark does not say which output it means.
             return (
-                _Gives.REFERENCE if len(self._outputs_read[node]) == 1 >= len(node.output_tensors) else _Gives.UNKNOWN
+                _Ownership.REFERENCE
+                if len(self._outputs_read[node]) == 1 >= len(node.output_tensors)
+                else _Ownership.UNKNOWN
             )
-        return _Gives.NOTHING if self._has_marks or node.type == "InnerData" else _Gives.UNKNOWN
+        return _Ownership.NOTHING if self._has_marks or node.type == "InnerData" else _Ownership.UNKNOWN
 
-    def _check_references(self, output: Port, values: tuple[Port, ...], gifts: list[_Gives]) -> Iterator[_Fault]:
+    def _check_references(
+        self, output: Port, values: tuple[Port, ...], ownerships: list[_Ownership]
+    ) -> Iterator[_BranchFault]:
         node, slot = output
         guarders = self._guarders.get(output, [])
-        owned = _Gives.REFERENCE in gifts
+        owned = _Ownership.REFERENCE in ownerships
         if owned:
-            self._gives[output] = _Gives.REFERENCE
-        elif _Gives.NOTHING in gifts and output not in self._addresses:
-            self._gives[output] = _Gives.NOTHING
+            self._ownership[output] = _Ownership.REFERENCE
+        elif _Ownership.NOTHING in ownerships and output not in self._addresses:
+            self._ownership[output] = _Ownership.NOTHING
         if len(guarders) > 1:
-            yield _Fault("double_release", f"output {slot} has {len(guarders)} guarders", guarders[1])
+            yield _BranchFault("double_release", f"output {slot} has {len(guarders)} guarders", guarders[1])
         if owned and not guarders and output not in self._returned and output not in self._spared:
-            yield _Fault("leak", f"output {slot} has no guarder")
-        for number, (value, gift) in enumerate(zip(values, gifts, strict=True)):
+            yield _BranchFault("leak", f"output {slot} has no guarder")
+        for number, (value, ownership) in enumerate(zip(values, ownerships, strict=True)):
             source, where = _behind_pointer(value).node, f"output {slot} in {label(node, number)}"
-            if gift is _Gives.RELEASED:
-                yield _Fault("double_release" if guarders else "early_release", where, source)
-            elif gift is _Gives.NOTHING and (guarders or owned or self._is_guarded_outside(node, source)):
-                yield _Fault("missing_identity_addr", where, source)
+            if ownership is _Ownership.RELEASED:
+                yield _BranchFault("double_release" if guarders else "early_release", where, source)
+            elif ownership is _Ownership.NOTHING and (guarders or owned or self._is_guarded_outside(node, source)):
+                yield _BranchFault("missing_identity_addr", where, source)
 
 
 def _is_operator(node: Node) -> bool:

@@ -12,8 +12,8 @@ from cannstream.graphs.motion.kernels import BRANCHING, LAUNCHES, subgraphs_of
 
 
 @dataclass(slots=True)
-class _Tally:
-    """Of one graph, with those inside it."""
+class _GraphCost:
+    """What one graph launches and what the profile shows of it, with the graphs inside it."""
 
     launches: int = 0
     # The least that the profile proves. 0 if it shows nothing of the graph.
@@ -27,13 +27,15 @@ class _Tally:
             self.device_ns = (self.device_ns or 0) + device_ns
 
 
-class _Costs:
+class _BranchCosts:
+    """Adds up the cost of every graph once, and reports it for the branches of any If or Case."""
+
     def __init__(self, root: Graph, measured: Mapping[str, Measured]) -> None:
         self._lowered, self._measured = is_execute_graph(root), measured
         self._launches: Callable[[Node], bool] = (lambda node: node.type in LAUNCHES) if self._lowered else is_launched
-        self._tallies: dict[Graph | None, _Tally] = {None: _Tally()}
+        self._costs: dict[Graph | None, _GraphCost] = {None: _GraphCost()}
         for graph in reversed(list(root.graphs())):
-            self._tallies[graph] = self._tally(graph)
+            self._costs[graph] = self._cost_of(graph)
 
     def _branches(self, node: Node) -> list[Graph | None]:
         if self._lowered:
@@ -41,35 +43,35 @@ class _Costs:
         # An If with one subgraph still has two ways to go.
         return node.subgraphs if node.type == "Case" else [*node.subgraphs, None, None][: max(2, len(node.subgraphs))]
 
-    def _tally(self, graph: Graph) -> _Tally:
-        tally, other_runs = _Tally(), 0
+    def _cost_of(self, graph: Graph) -> _GraphCost:
+        cost, other_runs = _GraphCost(), 0
         for node in graph.nodes:
             launched = node.type not in BRANCHING and self._launches(node)
-            tally.launches += launched
-            tally.always_shows |= launched
+            cost.launches += launched
+            cost.always_shows |= launched
             if seen := self._measured.get(node.name):
-                tally.add_time(seen.device_ns)
+                cost.add_time(seen.device_ns)
                 if launched:
-                    tally.runs = max(tally.runs, seen.runs)
+                    cost.runs = max(cost.runs, seen.runs)
                 else:
                     other_runs = max(other_runs, seen.runs)
             if node.subgraphs:
                 for inner in subgraphs_of(node):
-                    tally.launches += self._tallies[inner].launches
-                    tally.add_time(self._tallies[inner].device_ns)
+                    cost.launches += self._costs[inner].launches
+                    cost.add_time(self._costs[inner].device_ns)
                 runs, always_shows = self._through(node)
                 other_runs = max(other_runs, runs)
-                tally.always_shows |= always_shows
+                cost.always_shows |= always_shows
         # Several host kernels can share one name in a profile, so a launch is the better count.
-        tally.runs = tally.runs or other_runs
-        return tally
+        cost.runs = cost.runs or other_runs
+        return cost
 
     def _through(self, node: Node) -> tuple[int, bool]:
         """How often a node with subgraphs ran at least, and whether each run launches something."""
-        inner = [self._tallies[graph] for graph in node.subgraphs]
+        inner = [self._costs[graph] for graph in node.subgraphs]
         runs = max(each.runs for each in inner)
         if node.type in BRANCHING:
-            branches = [self._tallies[graph] for graph in self._branches(node)]
+            branches = [self._costs[graph] for graph in self._branches(node)]
             shows = bool(branches) and all(each.always_shows for each in branches)
             return max(runs, sum(each.runs for each in branches)), shows
         if node.type in WHILES or node.type == "For":
@@ -81,23 +83,23 @@ class _Costs:
         graphs = self._branches(node)
         if not any(graphs):
             return
-        tallies = {label(node, number): self._tallies[graph] for number, graph in enumerate(graphs)}
-        members = {name: self._members(graph) for name, graph in zip(tallies, graphs, strict=True)}
+        costs = {label(node, number): self._costs[graph] for number, graph in enumerate(graphs)}
+        members = {name: self._members(graph) for name, graph in zip(costs, graphs, strict=True)}
         nodes = (node.name, *(name for names in members.values() for name in names))
         title = f"{node.type} {node.name}"
         # One branch runs each time, so silence from branches that would all show means that the names do not match.
-        unmatched = all(each.always_shows and not each.runs for each in tallies.values())
-        if unmatched or not self._tallies[node.graph].runs:
-            yield _unmeasured(title, nodes, tallies, profiled=bool(self._measured))
+        unmatched = all(each.always_shows and not each.runs for each in costs.values())
+        if unmatched or not self._costs[node.graph].runs:
+            yield _unmeasured(title, nodes, costs, profiled=bool(self._measured))
             return
-        yield _cost(title, nodes, tallies)
-        if never := [name for name, each in tallies.items() if each.always_shows and not each.runs]:
+        yield _cost(title, nodes, costs)
+        if never := [name for name, each in costs.items() if each.always_shows and not each.runs]:
             yield Finding(
                 "branch_never_taken",
                 f"{title} never took {_listed(never)} while the profile ran.",
                 "If other inputs do not take it either, remove the branch: a graph without control flow can be static.",
                 (node.name, *(member for name in never for member in members[name])),
-                {"branches": [{"branch": name, "launches": tallies[name].launches} for name in never]},
+                {"branches": [{"branch": name, "launches": costs[name].launches} for name in never]},
             )
 
     def _members(self, graph: Graph | None) -> list[str]:
@@ -105,16 +107,16 @@ class _Costs:
         return [node.name for node in graph.nodes if node.subgraphs or self._launches(node)] if graph else []
 
 
-def costs(root: Graph, measured: Mapping[str, Measured] | None) -> list[Finding]:
+def cost_findings(root: Graph, measured: Mapping[str, Measured] | None) -> list[Finding]:
     nodes = [node for node in root.all_nodes() if node.type in BRANCHING]
     if not nodes:
         return []
-    known = _Costs(root, measured or {})
+    known = _BranchCosts(root, measured or {})
     return [finding for node in nodes for finding in known.findings(node)]
 
 
-def _unmeasured(title: str, nodes: tuple[str, ...], tallies: dict[str, _Tally], *, profiled: bool) -> Finding:
-    counts = _listed([f"{name} {each.launches}" for name, each in tallies.items()])
+def _unmeasured(title: str, nodes: tuple[str, ...], costs: dict[str, _GraphCost], *, profiled: bool) -> Finding:
+    counts = _listed([f"{name} {each.launches}" for name, each in costs.items()])
     return Finding(
         "branches",
         f"Launches in the branches of {title}: {counts}.",
@@ -122,14 +124,14 @@ def _unmeasured(title: str, nodes: tuple[str, ...], tallies: dict[str, _Tally], 
         if profiled
         else "Give a profile to see which branches are taken, and what they cost.",
         nodes,
-        {"branches": [{"branch": name, "launches": each.launches} for name, each in tallies.items()]},
+        {"branches": [{"branch": name, "launches": each.launches} for name, each in costs.items()]},
     )
 
 
-def _cost(title: str, nodes: tuple[str, ...], tallies: dict[str, _Tally]) -> Finding:
+def _cost(title: str, nodes: tuple[str, ...], costs: dict[str, _GraphCost]) -> Finding:
     rows: list[dict[str, Any]] = []
     phrases = []
-    for name, each in tallies.items():
+    for name, each in costs.items():
         runs = each.runs if each.runs or each.always_shows else None
         rows.append({"branch": name, "launches": each.launches, "runs": runs, "device_ns": each.device_ns})
         time = "" if each.device_ns is None else f" in {each.device_ns / 1000:,.1f} us"

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from cannstream.graphs.kinds import IFS
-from cannstream.graphs.model import Graph, Node, Port, Tensor
+from cannstream.graphs.model import Graph, Node, Port, TensorDesc
 from cannstream.graphs.motion.kernels import output_of, subgraphs_of
 
 
@@ -13,7 +13,7 @@ def control_frame(name: str, branches: int, new_name: Callable[[str], str]) -> G
     frame = Graph(name)
 
     def add(kind: str, *inputs: Port, outputs: int = 0, **attrs: int) -> Node:
-        return frame.add(Node(new_name(kind), kind, inputs, output_tensors=[Tensor()] * outputs, attrs=attrs))
+        return frame.add(Node(new_name(kind), kind, inputs, output_tensors=[TensorDesc()] * outputs, attrs=attrs))
 
     condition = add("InnerData", outputs=1, index=0)
     switch = add("SwitchNotify", Port(condition), outputs=branches + 1, _request_watcher=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from cannstream.graphs.branches.frame import control_frame
 from cannstream.graphs.branches.rules import GUARDED_OUTSIDE, GUARDER_TYPE, label, sources_conflict
 from cannstream.graphs.kinds import IFS, OUTPUTS
-from cannstream.graphs.model import Graph, GraphError, Node, Port, Tensor
+from cannstream.graphs.model import Graph, GraphError, Node, Port, TensorDesc
 from cannstream.graphs.motion.kernels import (
     BRANCHING,
     RELEASED_INPUT,
@@ -17,7 +17,7 @@ from cannstream.graphs.motion.kernels import (
     output_of,
     subgraphs_of,
 )
-from cannstream.graphs.names import Names
+from cannstream.graphs.names import NameGenerator
 
 # On a tensor: "host", "device", "following" (host memory right behind its header) or "unknown".
 PLACEMENT = "placement"
@@ -25,7 +25,7 @@ PLACEMENT = "placement"
 
 def lower_branches(root: Graph) -> None:
     """In place. Raises `GraphError` for a node that cannot be lowered."""
-    names = Names(root)
+    names = NameGenerator(root)
     walks = [_lower_graph(root, names)]
     while walks:
         if inner := next(walks[-1], None):
@@ -34,7 +34,7 @@ def lower_branches(root: Graph) -> None:
             walks.pop()
 
 
-def _lower_graph(graph: Graph, names: Names) -> Iterator[Graph]:
+def _lower_graph(graph: Graph, names: NameGenerator) -> Iterator[Graph]:
     """Yields the subgraphs that must be lowered before it goes on: a node's guarders depend on those inside it."""
     guards = {value: guarders[0].type for value, guarders in guarders_in(graph).items()}
     for node in graph.ordered():
@@ -68,7 +68,7 @@ def _is_in_frame(data: Node) -> bool:
     return any(reader.type == "SwitchNotify" for reader in data.consumers())
 
 
-def _lower(node: Node, graph: Graph, names: Names) -> dict[Port, str]:
+def _lower(node: Node, graph: Graph, names: NameGenerator) -> dict[Port, str]:
     """Returns the outputs that it has guarded, with their guarders' types."""
     branches = _branches(node, names)
     outputs = [output for branch in branches if (output := output_of(branch))]
@@ -91,7 +91,7 @@ def _lower(node: Node, graph: Graph, names: Names) -> dict[Port, str]:
     return _guard_outputs(node, graph, guards, names)
 
 
-def _branches(node: Node, names: Names) -> list[Graph]:
+def _branches(node: Node, names: NameGenerator) -> list[Graph]:
     if not node.inputs or node.inputs[0] is None:
         raise _refusal(node, "it has no condition")
     if not subgraphs_of(node):
@@ -115,7 +115,7 @@ def _refusal(node: Node, cause: str) -> GraphError:
     return GraphError(f"{node.type} {node.name[:100]!r} cannot be lowered: {cause}")
 
 
-def _take_guarders_out(branches: list[Graph], outputs: list[Node], names: Names) -> dict[int, str]:
+def _take_guarders_out(branches: list[Graph], outputs: list[Node], names: NameGenerator) -> dict[int, str]:
     """Makes every branch hand over one reference with each output that any guards. Returns those, with a type."""
     guards: dict[int, str] = {}
     handed_over: list[set[int]] = []
@@ -141,7 +141,7 @@ def _take_guarders_out(branches: list[Graph], outputs: list[Node], names: Names)
     return guards
 
 
-def _insert(kind: str, branch: Graph, output: Node, slots: list[int], names: Names) -> None:
+def _insert(kind: str, branch: Graph, output: Node, slots: list[int], names: NameGenerator) -> None:
     """One node, with a port for each of these inputs of the branch's output."""
     if slots:
         values = [output.inputs[slot] for slot in slots]
@@ -150,13 +150,13 @@ def _insert(kind: str, branch: Graph, output: Node, slots: list[int], names: Nam
             output.set_input(slot, Port(node, port))
 
 
-def _placed(values: tuple[Port, ...]) -> Tensor:
+def _placed(values: tuple[Port, ...]) -> TensorDesc:
     places = {value.tensor.attrs.get(PLACEMENT, "unknown") for value in values}
     places = {"host" if place == "following" else place for place in places}
     return replace(values[0].tensor, attrs={PLACEMENT: places.pop() if len(places) == 1 else "unknown"})
 
 
-def _guard_outputs(node: Node, graph: Graph, guards: dict[int, str], names: Names) -> dict[Port, str]:
+def _guard_outputs(node: Node, graph: Graph, guards: dict[int, str], names: NameGenerator) -> dict[Port, str]:
     readers = node.uses()
     guarders = {}
     for slot, kind in sorted(guards.items()):

@@ -8,7 +8,7 @@ from cannstream.graphs.kinds import CONSTANTS
 from cannstream.graphs.model import Graph
 from cannstream.graphs.motion.kernels import LAUNCHES
 from cannstream.graphs.motion.move import Motion, move_constants
-from cannstream.graphs.motion.selection import Reason, Stay
+from cannstream.graphs.motion.selection import PinnedKernel, Reason
 
 _BEFORE_THE_PASS = ("ExeGraphBeforeOptimize", "AfterZeroCopy")
 _REASONS: dict[Reason, tuple[str, str]] = {
@@ -53,7 +53,7 @@ def _moved(motion: Motion, stage: str | None) -> Finding:
     )
 
 
-def _stayed(reason: Reason, stays: list[Stay]) -> Finding:
+def _stayed(reason: Reason, stays: list[PinnedKernel]) -> Finding:
     cause, advice = _REASONS[reason]
     kernel, _, pin = stays[0]
     example = kernel.name if pin is kernel else f"{kernel.name}, by {pin.name}"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from cannstream.graphs.kinds import CONSTANTS
-from cannstream.graphs.model import Graph, Node, Port, Tensor
+from cannstream.graphs.model import Graph, Node, Port, TensorDesc
 from cannstream.graphs.motion.kernels import (
     BRANCHING,
     inner_data_of,
@@ -14,15 +14,15 @@ from cannstream.graphs.motion.kernels import (
     released_by,
     subgraphs_of,
 )
-from cannstream.graphs.motion.selection import TWIN_TYPES, Selection, Stay, select
-from cannstream.graphs.names import Names
+from cannstream.graphs.motion.selection import TWIN_TYPES, PinnedKernel, Selection, select
+from cannstream.graphs.names import NameGenerator
 
 
 @dataclass(frozen=True, slots=True)
 class Motion:
     to_init: list[Node] = field(default_factory=list)
     to_deinit: list[Node] = field(default_factory=list)
-    stays: list[Stay] = field(default_factory=list)
+    stays: list[PinnedKernel] = field(default_factory=list)
 
 
 def move_constants(root: Graph) -> Motion:
@@ -48,8 +48,10 @@ def move_constants(root: Graph) -> Motion:
 
 
 class _Mover:
+    """Moves nodes from Main to Init and DeInit, and rewires the graphs so that each reader still gets its value."""
+
     def __init__(self, root: Graph, init: Graph, main: Graph, deinit: Graph) -> None:
-        self._init, self._deinit, self._names = init, deinit, Names(root)
+        self._init, self._deinit, self._names = init, deinit, NameGenerator(root)
         self._exports = output_of(init) or init.add(Node(self._names.fresh("InnerNetOutput"), "InnerNetOutput"))
         # For InnerData and twins, the value in Init that is the same as their first output.
         self.origins = {node: Port(twin) for node, twin in _twins(init, main).items()}
@@ -133,7 +135,7 @@ class _Mover:
         if value not in self._exported:
             init = _owner(self._init)
             self._exported[value] = Port(init, self._exports.add_input(value))
-            init.output_tensors += [Tensor()] * (len(self._exports.inputs) - len(init.output_tensors))
+            init.output_tensors += [TensorDesc()] * (len(self._exports.inputs) - len(init.output_tensors))
         levels = []
         while graph.owner is not None and graph.owner.graph is not None:
             levels.append(graph)

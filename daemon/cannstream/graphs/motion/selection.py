@@ -16,7 +16,9 @@ _PLUMBING = CONSTANTS | OUTPUTS | {"InnerData", "IdentityAddr", "PointFromInputs
 Reason = Literal["allocation", "subgraphs", "output", "control_edge", "guarder", "allocator", "input"]
 
 
-class Stay(NamedTuple):
+class PinnedKernel(NamedTuple):
+    """A kernel that must stay in Main although its inputs are constant, with the node that keeps it there."""
+
     kernel: Node
     reason: Reason
     pinned_by: Node
@@ -24,9 +26,11 @@ class Stay(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Selection:
+    """Says which nodes go to Init, which guarders go to DeInit, and which kernels stay."""
+
     to_init: dict[Node, None]
     to_deinit: dict[Node, None]
-    stays: list[Stay]
+    stays: list[PinnedKernel]
 
 
 def select(graph: Graph, in_init: Container[Node]) -> Selection:
@@ -88,7 +92,9 @@ def _hold_back(constant: dict[Node, None], guarders: dict[Node, Node], in_init: 
     return held
 
 
-def _stays(graph: Graph, constant: Container[Node], in_init: Container[Node], held: dict[Node, Node]) -> list[Stay]:
+def _stays(
+    graph: Graph, constant: Container[Node], in_init: Container[Node], held: dict[Node, Node]
+) -> list[PinnedKernel]:
     stays = []
     # Nodes that stay although they give the same value in every run.
     stuck: set[Node] = set()
@@ -107,16 +113,16 @@ def _stays(graph: Graph, constant: Container[Node], in_init: Container[Node], he
     return stays
 
 
-def _why(node: Node, constant: Container[Node], held: dict[Node, Node]) -> Stay:
+def _why(node: Node, constant: Container[Node], held: dict[Node, Node]) -> PinnedKernel:
     if node.type in ALLOCATIONS:
-        return Stay(node, "allocation", node)
+        return PinnedKernel(node, "allocation", node)
     if node.subgraphs:
-        return Stay(node, "subgraphs", node)
+        return PinnedKernel(node, "subgraphs", node)
     if output := _output_fed_by(node):
-        return Stay(node, "output", output)
+        return PinnedKernel(node, "output", output)
     if node in held:
-        return Stay(node, "guarder", held[node])
+        return PinnedKernel(node, "guarder", held[node])
     for producer in node.producers():
         if producer not in constant:
-            return Stay(node, "allocator" if producer.type in TWIN_TYPES else "input", producer)
-    return Stay(node, "control_edge", next(before for before in node.controls if before not in constant))
+            return PinnedKernel(node, "allocator" if producer.type in TWIN_TYPES else "input", producer)
+    return PinnedKernel(node, "control_edge", next(before for before in node.controls if before not in constant))

@@ -20,6 +20,8 @@ _FIRST_BYTE = re.compile(rb"\s*+(?=(.))", re.DOTALL)
 
 @dataclass(frozen=True, slots=True)
 class Dump:
+    """The graph that a file holds, and what is known of the file."""
+
     root: Graph
     # `ge_proto`, `graph_def` or `atc_json`.
     format: str

@@ -3,8 +3,8 @@
 import hashlib
 from collections.abc import Callable
 
-from cannstream.graphs.model import Payload, Tensor
-from cannstream.graphs.reading.scanner import Long
+from cannstream.graphs.model import Payload, TensorDesc
+from cannstream.graphs.reading.scanner import LongString
 from cannstream.graphs.reading.syntax import Unshared
 
 MAX_KEPT_BYTES = 4096
@@ -15,14 +15,16 @@ _OVERHEAD_BYTES = 256
 
 
 class Payloads(Unshared):
+    """Makes the payloads of one file. It keeps small values within a budget, and only a digest of the others."""
+
     def __init__(self, decode: Callable[[bytes, int | None], bytes]) -> None:
         self._decode = decode
         # By the digest of the spelling, so that a value which was kept once is kept each time, and equals itself.
         self._kept: dict[bytes, tuple[bytes, bytes]] = {}
         self._spent_bytes = 0
 
-    def of(self, tensor: Tensor, spelled: bytes | Long) -> Payload:
-        if isinstance(spelled, Long):
+    def of(self, tensor: TensorDesc, spelled: bytes | LongString) -> Payload:
+        if isinstance(spelled, LongString):
             return Payload(tensor, b"spelled " + spelled.digest)
         size = tensor.bytes
         if not spelled:
@@ -37,7 +39,7 @@ class Payloads(Unshared):
                 self._spent_bytes += len(data) + _OVERHEAD_BYTES
         return Payload(tensor, *self._kept[key]) if key in self._kept else Payload(tensor, key)
 
-    def unknown(self, tensor: Tensor) -> Payload:
+    def unknown(self, tensor: TensorDesc) -> Payload:
         """A value that the dump does not give, and so cannot be said to equal any other."""
         self.count += 1
         return Payload(tensor, b"unknown %d" % self.count)

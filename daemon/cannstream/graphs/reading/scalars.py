@@ -5,7 +5,7 @@ import json
 import re
 from contextlib import suppress
 
-from cannstream.graphs.reading.scanner import MAX_STRING_BYTES, Long
+from cannstream.graphs.reading.scanner import MAX_STRING_BYTES, LongString
 from cannstream.graphs.reading.syntax import Scalar
 
 # By their numbers in ge_ir.proto, which are not the profiler's.
@@ -65,14 +65,14 @@ def dtype_number(scalar: Scalar) -> int | str:
     return DTYPES.index(name) if name in DTYPES else int(name) if name.isdigit() else name
 
 
-def quoted(scalar: Scalar) -> bytes | Long:
+def quoted(scalar: Scalar) -> bytes | LongString:
     if isinstance(scalar, str):
         raise ValueError(f"{scalar[:40]!r} should be a string, in quotes")
     return scalar
 
 
 def short(scalar: Scalar) -> bytes:
-    if isinstance(spelled := quoted(scalar), Long):
+    if isinstance(spelled := quoted(scalar), LongString):
         raise ValueError(f"a name or number is longer than {MAX_STRING_BYTES >> 10} KiB, which is the limit")
     return spelled
 

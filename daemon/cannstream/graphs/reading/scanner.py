@@ -22,13 +22,15 @@ _LIKELY_END = {quote: re.compile(quote + _NOT_ESCAPED) for quote in (b'"', b"'")
 _INSIDE = {quote: re.compile(rb"(?:[^%b\\]++|\\.)*+" % quote, re.DOTALL) for quote in (b'"', b"'")}
 
 
-class Long(NamedTuple):
+class LongString(NamedTuple):
     """A string too long to keep."""
 
     digest: bytes
 
 
 class Scanner:
+    """Matches patterns against a file that it reads a chunk at a time, and counts lines for error messages."""
+
     def __init__(self, file: BinaryIO, head: bytes, chunk_bytes: int = CHUNK_BYTES) -> None:
         self._file, self._chunk_bytes = file, chunk_bytes
         self.window, self.at = head, 0
@@ -64,7 +66,7 @@ class Scanner:
         """All that is left of the file, if it is in the window."""
         return self.window[self.at : -len(END)] if self._ended else None
 
-    def string(self, quote: bytes, adjacent: re.Pattern[bytes]) -> bytes | Long:
+    def string(self, quote: bytes, adjacent: re.Pattern[bytes]) -> bytes | LongString:
         """Reads on from an opening quote, leaving escapes as they are. `adjacent` captures the next such, if any."""
         pieces, size, digest = [], 0, hashlib.sha256()
         while quote:
@@ -87,7 +89,7 @@ class Scanner:
             if size > MAX_STRING_BYTES:
                 digest.update(b"".join(pieces))
                 pieces.clear()
-        return Long(digest.digest()) if size > MAX_STRING_BYTES else b"".join(pieces)
+        return LongString(digest.digest()) if size > MAX_STRING_BYTES else b"".join(pieces)
 
     def _string_end(self, quote: bytes) -> tuple[int, bool]:
         """Where the closing quote is; or else how far the window goes, short of an escape that its edge splits."""

@@ -5,20 +5,20 @@ from sys import intern
 from typing import Any, NamedTuple
 
 from cannstream.graphs.kinds import CONSTANTS
-from cannstream.graphs.model import Node, Payload, Tensor
+from cannstream.graphs.model import Node, Payload, TensorDesc
 from cannstream.graphs.reading import foreign, scalars
 from cannstream.graphs.reading.payloads import Payloads
-from cannstream.graphs.reading.scanner import Long
-from cannstream.graphs.reading.syntax import SKIPPED, UNKNOWN, Fields, Kind, Scalar
+from cannstream.graphs.reading.scanner import LongString
+from cannstream.graphs.reading.syntax import SKIPPED, UNKNOWN, FieldValues, MessageType, Scalar
 
 MAX_NODES = 500_000
 MAX_RANK = 64
 # An attribute's text beyond this, such as a kernel's build record, is treated as a payload.
 MAX_TEXT_BYTES = 4096
-_NO_TENSOR = Tensor()
+_NO_TENSOR = TensorDesc()
 
 
-class Named(NamedTuple):
+class NamedAttrs(NamedTuple):
     """An attribute that holds attributes, sorted by key."""
 
     name: str
@@ -35,6 +35,8 @@ class Op(NamedTuple):
 
 
 class GraphDef(NamedTuple):
+    """A graph as the dump spells it, before its operators are linked by their names."""
+
     name: str
     line: int
     ops: list[Op]
@@ -42,7 +44,7 @@ class GraphDef(NamedTuple):
 
 
 class Schema:
-    """For one file. `document` builds its graphs, and whether they came as a bare GraphDef."""
+    """Holds the message types for one file. `document` builds its graphs, and tells if they came as a bare GraphDef."""
 
     def __init__(self, *, is_json: bool) -> None:
         self._from_string = scalars.from_json if is_json else scalars.from_text
@@ -51,46 +53,50 @@ class Schema:
         self._node_count = 0
 
         name = self._name
-        entry = Kind(_entry, {b"key": name}, shared=True)
-        shape = Kind(_shape, {b"dim": scalars.integer})
-        descriptor = Kind(
+        entry = MessageType(_entry, {b"key": name}, shared=True)
+        shape = MessageType(_shape, {b"dim": scalars.integer})
+        descriptor = MessageType(
             _tensor, {b"dtype": scalars.dtype, b"shape": shape, b"layout": name, b"attr": entry}, shared=True
         )
-        named = Kind(_named_attributes, {b"name": name, b"attr": entry})
-        items = Kind(self._items, {b"s": self._text, b"i": scalars.integer, b"f": scalars.real, b"b": scalars.flag})
+        named = MessageType(_named_attributes, {b"name": name, b"attr": entry})
+        items = MessageType(
+            self._items, {b"s": self._text, b"i": scalars.integer, b"f": scalars.real, b"b": scalars.flag}
+        )
         items.fields |= {
             b"bt": self._blob,
             b"td": descriptor,
-            b"t": Kind(self._payload, {b"desc": descriptor, b"data": scalars.quoted}),
-            b"g": Kind(lambda fields: self.payloads.unknown(_NO_TENSOR)),
+            b"t": MessageType(self._payload, {b"desc": descriptor, b"data": scalars.quoted}),
+            b"g": MessageType(lambda fields: self.payloads.unknown(_NO_TENSOR)),
             b"dt": scalars.dtype_number,
         }
-        int_row = Kind(self._items, {b"list_i": scalars.integer})
-        float_row = Kind(self._items, {b"list_f": scalars.real})
-        entry.fields[b"value"] = Kind(
+        int_row = MessageType(self._items, {b"list_i": scalars.integer})
+        float_row = MessageType(self._items, {b"list_f": scalars.real})
+        entry.fields[b"value"] = MessageType(
             self._attribute,
             items.fields
             | {
                 b"list": items,
                 b"func": named,
                 b"expression": self._text,
-                b"list_list_int": Kind(self._items, {b"list_list_i": int_row}),
-                b"list_list_float": Kind(self._items, {b"list_list_f": float_row}),
+                b"list_list_int": MessageType(self._items, {b"list_list_i": int_row}),
+                b"list_list_float": MessageType(self._items, {b"list_list_f": float_row}),
             },
         )
         items.fields |= {b"na": named, b"val_type": lambda scalar: None}
 
-        op = Kind(self._op, {b"name": name, b"type": name, b"input": name}, foreign.IN_OP, located=True)
+        op = MessageType(self._op, {b"name": name, b"type": name, b"input": name}, foreign.IN_OP, located=True)
         op.fields |= {b"attr": entry, b"input_desc": descriptor, b"output_desc": descriptor, b"subgraph_name": name}
-        graph = Kind(_graph, {b"name": name, b"op": op, b"attr": entry}, foreign.IN_GRAPH, located=True)
-        self.document = Kind(_document, graph.fields | {b"graph": graph, b"attr_groups": SKIPPED}, foreign.AT_TOP)
+        graph = MessageType(_graph, {b"name": name, b"op": op, b"attr": entry}, foreign.IN_GRAPH, located=True)
+        self.document = MessageType(
+            _document, graph.fields | {b"graph": graph, b"attr_groups": SKIPPED}, foreign.AT_TOP
+        )
 
     def _name(self, scalar: Scalar) -> str:
         return _decoded(self._from_string(scalars.short(scalar)))
 
     def _text(self, scalar: Scalar) -> str | Payload:
         spelled = scalars.quoted(scalar)
-        if isinstance(spelled, Long) or len(data := self._from_bytes(spelled, None)) > MAX_TEXT_BYTES:
+        if isinstance(spelled, LongString) or len(data := self._from_bytes(spelled, None)) > MAX_TEXT_BYTES:
             return self.payloads.of(_NO_TENSOR, spelled)
         return _decoded(data)
 
@@ -98,23 +104,23 @@ class Schema:
         spelled = scalars.quoted(scalar)
         return self.payloads.of(_NO_TENSOR, spelled) if spelled else Payload.of(_NO_TENSOR, b"")
 
-    def _payload(self, fields: Fields) -> Payload:
+    def _payload(self, fields: FieldValues) -> Payload:
         return self.payloads.of(_last(fields, b"desc", _NO_TENSOR), _last(fields, b"data", b""))
 
-    def _items(self, fields: Fields) -> tuple[Any, ...]:
+    def _items(self, fields: FieldValues) -> tuple[Any, ...]:
         fields.pop(b"val_type", None)
         if UNKNOWN in fields:
             return (self.payloads.unknown(_NO_TENSOR),)
         return tuple(item for values in fields.values() for item in values)
 
-    def _attribute(self, fields: Fields) -> Any:
+    def _attribute(self, fields: FieldValues) -> Any:
         unknown = fields.pop(UNKNOWN, None)
         for values in fields.values():
             if values:
                 return values[-1]
         return self.payloads.unknown(_NO_TENSOR) if unknown else None
 
-    def _op(self, fields: Fields, line: int) -> Op:
+    def _op(self, fields: FieldValues, line: int) -> Op:
         self._node_count += 1
         if self._node_count > MAX_NODES:
             raise ValueError(f"the dump has more than {MAX_NODES:,} operators, which is the limit")
@@ -135,22 +141,22 @@ def _decoded(data: bytes) -> str:
     return intern(data.decode(errors="backslashreplace"))
 
 
-def _last(fields: Fields, name: bytes, default: Any) -> Any:
+def _last(fields: FieldValues, name: bytes, default: Any) -> Any:
     values = fields.get(name)
     return values[-1] if values else default
 
 
-def _entry(fields: Fields) -> tuple[str, Any]:
+def _entry(fields: FieldValues) -> tuple[str, Any]:
     if UNKNOWN in fields and b"key" not in fields:
         raise ValueError("an attribute is not a pair of `key` and `value`, as it is in a graph dump")
     return _last(fields, b"key", ""), _last(fields, b"value", None)
 
 
-def _named_attributes(fields: Fields) -> Named:
-    return Named(_last(fields, b"name", ""), tuple(sorted(dict(fields.get(b"attr", ())).items())))
+def _named_attributes(fields: FieldValues) -> NamedAttrs:
+    return NamedAttrs(_last(fields, b"name", ""), tuple(sorted(dict(fields.get(b"attr", ())).items())))
 
 
-def _shape(fields: Fields) -> tuple[int, ...]:
+def _shape(fields: FieldValues) -> tuple[int, ...]:
     shape = tuple(fields.get(b"dim", ()))
     if len(shape) > MAX_RANK:
         raise ValueError(f"a shape has more than {MAX_RANK} dimensions, which is the limit")
@@ -159,8 +165,8 @@ def _shape(fields: Fields) -> tuple[int, ...]:
     return shape
 
 
-def _tensor(fields: Fields) -> Tensor:
-    return Tensor(
+def _tensor(fields: FieldValues) -> TensorDesc:
+    return TensorDesc(
         intern(_last(fields, b"dtype", "UNDEFINED")),
         _last(fields, b"shape", ()),
         _last(fields, b"layout", "") or "ND",
@@ -168,11 +174,11 @@ def _tensor(fields: Fields) -> Tensor:
     )
 
 
-def _graph(fields: Fields, line: int) -> GraphDef:
+def _graph(fields: FieldValues, line: int) -> GraphDef:
     return GraphDef(_last(fields, b"name", ""), line, fields.get(b"op", []), dict(fields.get(b"attr", ())))
 
 
-def _document(fields: Fields) -> tuple[list[GraphDef], bool]:
+def _document(fields: FieldValues) -> tuple[list[GraphDef], bool]:
     if fields.get(b"op") and fields.get(b"graph"):
         raise ValueError("some operators are outside every graph; a bracket may have been lost")
     return ([_graph(fields, 1)], True) if fields.get(b"op") else (fields.get(b"graph", []), False)

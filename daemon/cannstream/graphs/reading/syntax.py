@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from cannstream.graphs.reading.scanner import END, MAX_GAP_BYTES, Long, Scanner
+from cannstream.graphs.reading.scanner import END, MAX_GAP_BYTES, LongString, Scanner
 
 MAX_DEPTH = 100
 MAX_VALUES = 2_000_000
@@ -15,19 +15,19 @@ _MAX_SHARED_BYTES = 16 << 10
 _MEMO_BYTES = 16 << 20
 
 # A bare word is a `str`; a quoted string is `bytes`, with its escapes.
-Scalar = str | bytes | Long
+Scalar = str | bytes | LongString
 # The values of each field that is present. `UNKNOWN` stands for all those that the schema lacks.
-Fields = dict[bytes, list[Any]]
+FieldValues = dict[bytes, list[Any]]
 UNKNOWN = b"?"
 
 
 @dataclass(eq=False, slots=True)
-class Kind:
+class MessageType:
     """A type of message. `build`, and the functions in `fields`, raise `ValueError` for what they cannot take."""
 
     # Takes the line on which the message began, too, if it is `located`.
     build: Callable[..., Any]
-    fields: dict[bytes, "Kind | Callable[[Scalar], Any]"] = field(default_factory=dict)
+    fields: dict[bytes, "MessageType | Callable[[Scalar], Any]"] = field(default_factory=dict)
     # Fields that give away another format, with what to say.
     foreign: Mapping[bytes, str] = field(default_factory=dict)
     located: bool = False
@@ -35,10 +35,12 @@ class Kind:
     shared: bool = False
 
 
-SKIPPED = Kind(lambda fields: None)
+SKIPPED = MessageType(lambda fields: None)
 
 
 class Syntax:
+    """Holds the patterns that cut one format, text or JSON, into fields and list items."""
+
     def __init__(self, gap: bytes, name: bytes, quotes: bytes, adjacent: bytes) -> None:
         parts = {b"gap": gap, b"name": name, b"quotes": quotes}
         parts[b"value"] = (
@@ -74,14 +76,16 @@ class Unshared:
 
 
 class Parser:
+    """Reads a document in one pass and builds what its message types ask for. Each error names its line."""
+
     def __init__(self, scanner: Scanner, syntax: Syntax, unshared: Unshared) -> None:
         self._scanner, self._syntax, self._unshared = scanner, syntax, unshared
-        self._memo: dict[tuple[Kind, bytes], Any] = {}
+        self._memo: dict[tuple[MessageType, bytes], Any] = {}
         self._memo_bytes = 0
         self._recognised = False
         self._foreign_values = 0
 
-    def document(self, kind: Kind) -> Any:
+    def document(self, kind: MessageType) -> Any:
         scanner = self._scanner
         try:
             if self._syntax is JSON:
@@ -95,11 +99,11 @@ class Parser:
             raise scanner.cut_short()
         return built
 
-    def _message(self, kind: Kind, closer: bytes, depth: int) -> Any:
+    def _message(self, kind: MessageType, closer: bytes, depth: int) -> Any:
         scanner, pattern, known = self._scanner, self._syntax.field, kind.fields
         line = scanner.line() if kind.located else 0
         self._recognised |= kind.located and depth > 0
-        fields: Fields = {}
+        fields: FieldValues = {}
         while True:
             found = scanner.take(pattern) or self._refuse()
             if found[1]:
@@ -116,7 +120,7 @@ class Parser:
         return kind.build(fields, line) if kind.located else kind.build(fields)
 
     def _value(
-        self, found: re.Match[bytes], kind: Kind | Callable[[Scalar], Any] | None, values: list[Any], depth: int
+        self, found: re.Match[bytes], kind: MessageType | Callable[[Scalar], Any] | None, values: list[Any], depth: int
     ) -> None:
         """Adds to `values` the value that begins with `found`, or each of a list."""
         scanner = self._scanner
@@ -136,7 +140,7 @@ class Parser:
                 self._close(found[1], b"]")
             elif kind is None:
                 self._message(SKIPPED, _CLOSERS[opener], depth + 1)
-            elif not isinstance(kind, Kind):
+            elif not isinstance(kind, MessageType):
                 raise ValueError("found a message where a plain value belongs")
             elif kind.shared and opener == b"{":
                 values.append(self._shared_message(kind, depth + 1))
@@ -145,7 +149,7 @@ class Parser:
             return
         scalar: Scalar = scanner.string(quote, self._syntax.adjacent) if quote else word.decode() if word else string
         try:
-            if not isinstance(kind, Kind):
+            if not isinstance(kind, MessageType):
                 # A null field is an absent one, but a list cannot do without an item.
                 if kind is not None and (scalar != "null" or not found[2]):
                     values.append(kind(scalar))
@@ -160,7 +164,7 @@ class Parser:
                 raise scanner.cut_short() from None
             raise
 
-    def _shared_message(self, kind: Kind, depth: int) -> Any:
+    def _shared_message(self, kind: MessageType, depth: int) -> Any:
         scanner = self._scanner
         whole = _PLAIN_MESSAGE.match(scanner.window, scanner.at, scanner.at + _MAX_SHARED_BYTES)
         if not whole:

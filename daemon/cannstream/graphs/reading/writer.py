@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from cannstream.graphs.model import Graph, Node, Payload, Tensor
-from cannstream.graphs.reading.schema import Named
+from cannstream.graphs.model import Graph, Node, Payload, TensorDesc
+from cannstream.graphs.reading.schema import NamedAttrs
 
 # A protobuf message: a list is a repeated field, and a `str` a bare word.
 Message = dict[str, Any]
@@ -57,7 +57,7 @@ def escaped(data: bytes) -> str:
     return data.decode("latin-1").translate(_SPELLINGS)
 
 
-def _descriptor(tensor: Tensor) -> Message:
+def _descriptor(tensor: TensorDesc) -> Message:
     return {
         "dtype": f"DT_{tensor.dtype}",
         "shape": {"dim": list(tensor.shape)},
@@ -73,7 +73,7 @@ def _entries(attrs: Mapping[str, Any]) -> list[Message]:
 def _attribute(value: Any) -> Message:
     if value is None:
         return {}
-    if isinstance(value, Named):
+    if isinstance(value, NamedAttrs):
         return {"func": _single(value)[1]}
     if not isinstance(value, tuple | list):
         return dict([_single(value)])
@@ -99,9 +99,9 @@ def _single(value: Any) -> tuple[str, Any]:
             return "f", value
         case str():
             return "s", value.encode()
-        case Named():
+        case NamedAttrs():
             return "na", {"name": value.name.encode(), "attr": _entries(dict(value.attrs))}
-        case Tensor():
+        case TensorDesc():
             return "td", _descriptor(value)
         case Payload():
             return "t", {"desc": _descriptor(value.tensor), "data": value.data or []}

@@ -11,7 +11,7 @@ from cannstream.graphs.schedule.layouts import differing_axes
 from cannstream.graphs.schedule.parameters import without_ones
 
 
-class View(NamedTuple):
+class BufferView(NamedTuple):
     """Part of a buffer."""
 
     buffer: Node
@@ -22,30 +22,32 @@ class View(NamedTuple):
     dense: bool = False
 
     @staticmethod
-    def of(buffer: Node) -> "View":
+    def of(buffer: Node) -> "BufferView":
         repeats = buffer.output_tensor().shape
-        return View(buffer, repeats, dense_strides(repeats), dense=True)
+        return BufferView(buffer, repeats, dense_strides(repeats), dense=True)
 
 
-Value = View | Port
+Value = BufferView | Port
 
 
 def repeats_of(value: Value) -> Repeats:
-    return value.repeats if isinstance(value, View) else value.tensor.shape
+    return value.repeats if isinstance(value, BufferView) else value.tensor.shape
 
 
 def dtype_of(value: Value) -> str:
-    return (value.buffer.output_tensor() if isinstance(value, View) else value.tensor).dtype
+    return (value.buffer.output_tensor() if isinstance(value, BufferView) else value.tensor).dtype
 
 
-class Builder:
+class KernelBuilder:
+    """Builds the kernel graph of one fusion group. It loads each view once, and stores each spilled value once."""
+
     def __init__(self) -> None:
         self.kernel = Graph("kernel")
         # The name of the operator being lowered.
         self.origin = ""
         self._numbers, self._symbols = count(), count(-3, -1)
-        self._loads: dict[View, Port] = {}
-        self._spills: dict[Port, View] = {}
+        self._loads: dict[BufferView, Port] = {}
+        self._spills: dict[Port, BufferView] = {}
 
     def symbolic(self, shape: Repeats) -> Repeats:
         return shape if shape == UNRANKED else tuple(next(self._symbols) if size == -1 else size for size in shape)
@@ -69,19 +71,19 @@ class Builder:
         dtype, repeats = dtype_of(value), repeats_of(value)
         return self.add(buffer_type, [self.add("Store", [value], dtype, repeats)], dtype, repeats, **attrs).node
 
-    def in_memory(self, value: Value) -> View:
+    def in_memory(self, value: Value) -> BufferView:
         """Only a load can stride, so a computed value takes a trip through a buffer."""
-        if isinstance(value, View):
+        if isinstance(value, BufferView):
             return value
         if value not in self._spills:
-            self._spills[value] = View.of(self.stored(value, "Buffer"))
+            self._spills[value] = BufferView.of(self.stored(value, "Buffer"))
         return self._spills[value]
 
     def reshaped(self, value: Value, repeats: Repeats) -> Value:
         before = repeats_of(value)
         if repeats == before:
             return value
-        if isinstance(value, View):
+        if isinstance(value, BufferView):
             if value.dense:
                 return value._replace(repeats=repeats, strides=dense_strides(repeats))
             if without_ones(before) == without_ones(repeats):

@@ -4,7 +4,7 @@ A tensor's `shape` holds its repeats, and its attribute `strides` the step of ea
 A size below -2 is a symbol: unknown, but equal wherever it appears. A node's attribute `origin` names its operator.
 """
 
-from cannstream.graphs.model import Node, Tensor
+from cannstream.graphs.model import Node, TensorDesc
 
 Repeats = tuple[int, ...]
 Strides = tuple[int | None, ...]
@@ -23,16 +23,16 @@ def dense_strides(repeats: Repeats) -> Strides:
     return tuple(reversed(strides))
 
 
-def tensor_of(dtype: str, repeats: Repeats, strides: Strides | None = None) -> Tensor:
-    return Tensor(dtype, repeats, attrs={"strides": dense_strides(repeats) if strides is None else strides})
+def tensor_of(dtype: str, repeats: Repeats, strides: Strides | None = None) -> TensorDesc:
+    return TensorDesc(dtype, repeats, attrs={"strides": dense_strides(repeats) if strides is None else strides})
 
 
-def strides_of(tensor: Tensor) -> Strides:
+def strides_of(tensor: TensorDesc) -> Strides:
     strides: Strides = tensor.attrs["strides"]
     return strides
 
 
-def source_of(node: Node) -> Tensor:
+def source_of(node: Node) -> TensorDesc:
     """What its first input reads."""
     port = node.inputs[0]
     return port.tensor if port else tensor_of("UNDEFINED", UNRANKED)

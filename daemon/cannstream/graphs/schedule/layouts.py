@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from cannstream.graphs.model import Tensor
+from cannstream.graphs.model import TensorDesc
 from cannstream.graphs.schedule.kernel import UNRANKED, Repeats, Strides
 
 BLOCK_BITS = 32 * 8
-Pattern = Literal["contiguous", "alternating", "neither"]
+BroadcastPattern = Literal["contiguous", "alternating", "neither"]
 
 
 def all_hold(answers: Iterable[bool | None]) -> bool | None:
@@ -29,14 +29,14 @@ def differing_axes(before: Repeats, after: Repeats) -> list[int]:
     return [axis for axis, (old, new) in enumerate(zip(before, after, strict=True)) if old != new]
 
 
-def broadcast_pattern(before: Repeats, after: Repeats) -> Pattern:
+def broadcast_pattern(before: Repeats, after: Repeats) -> BroadcastPattern:
     axes = differing_axes(before, after)
     if not axes or axes[-1] - axes[0] == len(axes) - 1:
         return "contiguous"
     return "alternating" if len(axes) == 2 and axes[1] - axes[0] == 2 and len(after) <= 4 else "neither"
 
 
-def is_tail_aligned(tensor: Tensor) -> bool | None:
+def is_tail_aligned(tensor: TensorDesc) -> bool | None:
     tail, bits = tensor.shape[-1] if tensor.shape else 1, tensor.element_bits
     return None if tail < 0 or bits is None else tail * bits % BLOCK_BITS == 0
 

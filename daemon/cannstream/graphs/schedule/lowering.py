@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 
 from cannstream.graphs.model import Graph, Node, Port
-from cannstream.graphs.schedule.builder import Builder, Value, View
+from cannstream.graphs.schedule.builder import BufferView, KernelBuilder, Value
 from cannstream.graphs.schedule.kernel import UNRANKED
-from cannstream.graphs.schedule.operators import Operator
+from cannstream.graphs.schedule.operators import OperatorLowering
 from cannstream.graphs.schedule.parameters import declared_shape
 
 
 def lower(members: Sequence[Node]) -> Graph:
     """The members are in topological order. Each Data and Output has the `port` that it stands for, by name."""
-    builder, inside = Builder(), set(members)
+    builder, inside = KernelBuilder(), set(members)
     values: dict[Port | None, Value] = {}
 
     def read(member: Node, slot: int) -> Value:
@@ -22,12 +22,12 @@ def lower(members: Sequence[Node]) -> Graph:
             stored = port.tensor if port and declared_shape(tensor) == UNRANKED else tensor
             repeats = builder.symbolic(declared_shape(stored))
             data = builder.add("Data", (), stored.dtype, repeats, port=port and (port.node.name, port.output))
-            values[port] = View.of(data.node)
+            values[port] = BufferView.of(data.node)
         return builder.conformed(values[port], declared_shape(tensor))
 
     for member in members:
         builder.origin = member.name
-        results = Operator(builder, member, partial(read, member)).lower()
+        results = OperatorLowering(builder, member, partial(read, member)).lower()
         leaving = {port for user, slot in member.uses() if user not in inside and (port := user.inputs[slot])}
         for output, result in enumerate(results):
             port = Port(member, output)

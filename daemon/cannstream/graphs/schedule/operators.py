@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from cannstream.graphs.kinds import VIEWS
 from cannstream.graphs.model import Node
 from cannstream.graphs.schedule import views
-from cannstream.graphs.schedule.builder import Builder, Value, dtype_of, repeats_of
+from cannstream.graphs.schedule.builder import KernelBuilder, Value, dtype_of, repeats_of
 from cannstream.graphs.schedule.kernel import REDUCES, UNRANKED, Repeats, plain
 from cannstream.graphs.schedule.parameters import (
     axes_within,
@@ -20,10 +20,10 @@ _REDUCES = {f"Reduce{kind}{form}": kind for kind in REDUCES for form in ("", "D"
 _OPAQUE = ("MatMul", "BatchMatMul", "Conv2D", "Gather")
 
 
-class Operator:
+class OperatorLowering:
     """One operator being lowered. `read` gives the value at an input slot."""
 
-    def __init__(self, builder: Builder, node: Node, read: Callable[[int], Value]) -> None:
+    def __init__(self, builder: KernelBuilder, node: Node, read: Callable[[int], Value]) -> None:
         self._builder, self._node, self._read = builder, node, read
         self._slots = [slot for slot, port in enumerate(node.inputs) if port]
         self._dtype, self._shape = node.output_tensor().dtype, declared_shape(node.output_tensor())

@@ -3,13 +3,13 @@
 import numpy as np
 
 from cannstream.graphs.kinds import is_constant
-from cannstream.graphs.model import Node, Payload, Tensor
+from cannstream.graphs.model import Node, Payload, TensorDesc
 from cannstream.graphs.schedule.kernel import UNRANKED, Repeats, plain
 
 _INTEGERS: dict[str, np.dtype[np.integer]] = {"INT32": np.dtype("<i4"), "INT64": np.dtype("<i8")}
 
 
-def declared_shape(tensor: Tensor) -> Repeats:
+def declared_shape(tensor: TensorDesc) -> Repeats:
     """A missing descriptor says nothing, though it looks like a scalar's."""
     if -2 in tensor.shape or (tensor.dtype == "UNDEFINED" and not tensor.shape):
         return UNRANKED

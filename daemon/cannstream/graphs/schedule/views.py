@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from types import EllipsisType
 
 from cannstream.graphs.model import Node
-from cannstream.graphs.schedule.builder import Builder, View
+from cannstream.graphs.schedule.builder import BufferView, KernelBuilder
 from cannstream.graphs.schedule.kernel import UNRANKED, Repeats, plain
 from cannstream.graphs.schedule.layouts import differing_axes
 from cannstream.graphs.schedule.parameters import axes_within, declared_shape, integers, permutation_by_shape
@@ -13,7 +13,7 @@ from cannstream.graphs.schedule.parameters import axes_within, declared_shape, i
 _Index = slice | int | EllipsisType | None
 
 
-def transposed(builder: Builder, node: Node, view: View) -> View:
+def transposed(builder: KernelBuilder, node: Node, view: BufferView) -> BufferView:
     shape = declared_shape(node.output_tensor())
     order = axes_within(integers(node, "perm", 1), view.repeats)
     if order is None or sorted(order) != list(range(len(view.repeats))):
@@ -22,15 +22,15 @@ def transposed(builder: Builder, node: Node, view: View) -> View:
         return _undecided(builder, view, shape)
     moved = [axis for axis in order if view.repeats[axis] != 1]
     repeats, strides = tuple(view.repeats[axis] for axis in order), tuple(view.strides[axis] for axis in order)
-    return View(view.buffer, repeats, strides, view.offset, view.dense and moved == sorted(moved))
+    return BufferView(view.buffer, repeats, strides, view.offset, view.dense and moved == sorted(moved))
 
 
-def sliced(builder: Builder, node: Node, view: View) -> View:
+def sliced(builder: KernelBuilder, node: Node, view: BufferView) -> BufferView:
     offsets = integers(node, "offsets", 1)
     return _window(builder, view, offsets, declared_shape(node.output_tensor()))
 
 
-def split(builder: Builder, node: Node, view: View) -> list[View]:
+def split(builder: KernelBuilder, node: Node, view: BufferView) -> list[BufferView]:
     parts, starts = [], [0] * len(view.repeats)
     for tensor in node.output_tensors:
         shape = declared_shape(tensor)
@@ -41,17 +41,17 @@ def split(builder: Builder, node: Node, view: View) -> list[View]:
     return parts
 
 
-def strided(builder: Builder, node: Node, view: View) -> View:
+def strided(builder: KernelBuilder, node: Node, view: BufferView) -> BufferView:
     indexes = _indexes(node, view.repeats) if view.repeats != UNRANKED else None
     part = _indexed(builder, view, indexes) if indexes is not None else None
     return part or _undecided(builder, view, declared_shape(node.output_tensor()))
 
 
-def _undecided(builder: Builder, view: View, shape: Repeats) -> View:
-    return View(view.buffer, builder.symbolic(shape), tuple(0 if size == 1 else None for size in shape), None)
+def _undecided(builder: KernelBuilder, view: BufferView, shape: Repeats) -> BufferView:
+    return BufferView(view.buffer, builder.symbolic(shape), tuple(0 if size == 1 else None for size in shape), None)
 
 
-def _window(builder: Builder, view: View, starts: Sequence[int] | None, shape: Repeats) -> View:
+def _window(builder: KernelBuilder, view: BufferView, starts: Sequence[int] | None, shape: Repeats) -> BufferView:
     """Its strides are those of the whole, wherever it starts."""
     if UNRANKED in (shape, view.repeats) or len(shape) != len(view.repeats):
         return _undecided(builder, view, shape)
@@ -59,7 +59,7 @@ def _window(builder: Builder, view: View, starts: Sequence[int] | None, shape: R
     for start, stride in zip(starts or (), view.strides, strict=False):
         offset = _advanced(offset, start, stride)
     strides = tuple(0 if size == 1 else stride for size, stride in zip(shape, view.strides, strict=True))
-    return View(view.buffer, builder.symbolic(shape), strides, offset)
+    return BufferView(view.buffer, builder.symbolic(shape), strides, offset)
 
 
 def _advanced(offset: int | None, steps: int, stride: int | None) -> int | None:
@@ -93,7 +93,7 @@ def _indexes(node: Node, repeats: Repeats) -> list[_Index] | None:
     return [chosen.get(axis, slice(None)) for axis in range(len(repeats))]
 
 
-def _indexed(builder: Builder, view: View, indexes: list[_Index]) -> View | None:
+def _indexed(builder: KernelBuilder, view: BufferView, indexes: list[_Index]) -> BufferView | None:
     spare = len(view.repeats) - sum(isinstance(index, slice | int) for index in indexes)
     if spare < 0 or indexes.count(...) > 1:
         return None
@@ -115,4 +115,4 @@ def _indexed(builder: Builder, view: View, indexes: list[_Index]) -> View | None
             (size,), offset = builder.symbolic(plain((size,))), None
         repeats.append(size)
         strides.append(0 if size == 1 else stride and stride * (span.step or 1))
-    return View(view.buffer, tuple(repeats), tuple(strides), offset)
+    return BufferView(view.buffer, tuple(repeats), tuple(strides), offset)
