@@ -5,7 +5,6 @@ import pytest
 from cannstream.graphs.autofuse import findings
 from cannstream.graphs.autofuse.casts import disagreeing_edges
 from cannstream.graphs.autofuse.pipeline import autofuse
-from cannstream.graphs.model import GraphError
 from cannstream.graphs.reading import read_dump
 from cannstream.graphs.schedule import traits_of
 from support.compute_graphs import Builder
@@ -100,11 +99,6 @@ def test_nothing_to_gain_without_neighbours_that_lower(b):
     (finding,) = findings(graph)
     assert (finding.evidence["reason"], "3510" in finding.advice) == ("no_neighbours", True)
     assert [finding.rule for finding in findings(graph, architecture=3510)] == ["fusion_group"]
-
-
-def test_an_unknown_architecture_is_refused(b):
-    with pytest.raises(GraphError, match="none of 2201, 3510, 5102"):
-        findings(b.finish(b.data()), architecture=910)
 
 
 def test_a_later_stage_is_said(b):

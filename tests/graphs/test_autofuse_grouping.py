@@ -3,7 +3,7 @@
 import pytest
 
 from cannstream.graphs.autofuse.grouping import Grouping
-from cannstream.graphs.autofuse.lowering import PASSES, limits_of, obstacles
+from cannstream.graphs.autofuse.lowering import ARCHITECTURES, PASSES, obstacles
 from cannstream.graphs.model import Port
 from support.compute_graphs import Builder
 
@@ -17,7 +17,7 @@ def groups(b, *ports, architecture=2201, passes=PASSES, merge=True):
     """Each group as its members' names."""
     if ports:
         b.finish(*ports)
-    ordered, limits = b.graph.ordered(), limits_of(architecture)
+    ordered, limits = b.graph.ordered(), ARCHITECTURES[architecture]
     grouping = Grouping(ordered, obstacles(ordered, limits, frozenset(passes)), limits, merge=merge)
     return [" ".join(node.name for node in nodes) for nodes in grouping.groups()]
 

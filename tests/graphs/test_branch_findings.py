@@ -132,7 +132,7 @@ def test_an_intermediate_without_its_guarder_leaks():
 def test_returning_a_value_that_the_branch_releases():
     root = lowered()
     for side in "te":
-        named(root, side).uses()[-1].node.set_input(0, Port(named(root, f"scratch_{side}")))
+        named(root, side).consumers()[-1].set_input(0, Port(named(root, f"scratch_{side}")))
         del named(root, side).attrs["GuarderNodeType"]
     assert faults(root) == [("double_release", "if", "scratch_t", "scratch_e")]
     [guarder] = [node for node in named(root, "if").consumers() if node.type == "FreeMemory"]
@@ -165,7 +165,7 @@ def test_the_spare_guarder_on_an_operators_addresses_is_no_fault(owned, nested):
     main.returns(*([Port(main.choose(data, operator, operator))] if nested else operator(main)))
     lower_branches(model.root)
     assert faults(model.root) == []
-    node = next(each.uses()[0].node for each in model.root.all_nodes() if each.type == "GenIndexForIf")
+    node = next(each.consumers()[0] for each in model.root.all_nodes() if each.type == "GenIndexForIf")
     for name in ("second", "third"):
         node.graph.add(Node(name, "FreeMemory", [Port(node, 1)], attrs={"ReleaseResourceIndex": 0}))
     assert "double_release" in {fault for fault, *_ in faults(model.root)}

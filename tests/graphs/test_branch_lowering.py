@@ -5,7 +5,7 @@ import pytest
 from cannstream.graphs.branches.check import faults
 from cannstream.graphs.branches.lowering import lower_branches
 from cannstream.graphs.model import GraphError, Port, TensorDesc
-from support.execute_graphs import Model, Run, assert_well_formed, of_type, snapshot, types
+from support.execute_graphs import Model, Run, assert_well_formed, of_type, readers_of, snapshot, types
 
 
 @pytest.fixture
@@ -54,9 +54,9 @@ def test_case_1_control_frame(model, kind, number):
     assert types(frame) == singles | {"BranchPivot": number, "BranchDone": number}
     [switch] = of_type(frame, "SwitchNotify")
     assert switch.attrs["_request_watcher"] is True
-    assert [use.node.type for use in switch.uses(0)] == ["WatcherPlaceholder"]
+    assert [node.type for node in readers_of(Port(switch, 0))] == ["WatcherPlaceholder"]
     for branch in range(1, number + 1):
-        [(pivot, _)] = switch.uses(branch)
+        [pivot] = readers_of(Port(switch, branch))
         [done] = pivot.followers
         assert [(each.type, each.attrs["branch"]) for each in (pivot, done)] == [
             ("BranchPivot", branch),

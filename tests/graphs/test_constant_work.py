@@ -136,5 +136,5 @@ def test_constants_enter_subgraphs_but_not_loops(kind, expected):
 def test_warns_unless_the_stage_is_build(stage, warns):
     [finding] = motion.findings(chain("Mul"), stage)
     assert finding.evidence["may_still_fold"] is warns
-    assert ("may still fold" in finding.advice) is warns
+    assert ("may still fold" in finding.warning) is warns
     assert ("may still fold" in finding.evidence.get("warning", "")) is warns

@@ -57,7 +57,7 @@ def test_motion_keeps_values_and_references():
         assert_well_formed(root)
         after = Run(root)
         assert (after.outputs, after.faults, faults(root)) == (before.outputs, set(), []), seed
-        assert all(after.kernels[node.name] == 1 for node in result.to_init + result.to_deinit), seed
+        assert all(after.kernels[node.name] == 1 for node in result.to_init | result.to_deinit), seed
         once = snapshot(root)
         assert not move_constants(root).to_init, seed
         assert snapshot(root) == once, seed

@@ -257,7 +257,7 @@ def test_case_9_an_allocator_with_a_twin_is_constant(ours, twin):
 )
 def test_case_9_allocations_and_users_of_other_allocators_stay(kind, twin, stay):
     result = move(with_allocator(kind, "CreateHostL2Allocator", twin))
-    assert (names(result.to_init), result.to_deinit, stays(result)) == ({"c"}, [], [stay])
+    assert (names(result.to_init), result.to_deinit, stays(result)) == ({"c"}, {}, [stay])
 
 
 @pytest.mark.parametrize("descriptors", [True, False])

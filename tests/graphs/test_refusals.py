@@ -104,7 +104,7 @@ def test_limits_of_size(monkeypatch):
 
 
 def test_a_path_that_is_no_file(tmp_path):
-    with pytest.raises(GraphError, match=f"{re.escape(str(tmp_path))}: this is a directory"):
+    with pytest.raises(GraphError, match=f"{re.escape(str(tmp_path))} is a folder with no ge_proto"):
         read_dump(tmp_path)
     with pytest.raises(GraphError, match=r"a\\nb': No such file"):
         read_dump(tmp_path / "a\nb")

@@ -171,11 +171,11 @@ def test_odd_dumps_give_json_that_names_only_members_and_are_left_as_they_were()
                     node.set_input(rng.randrange(len(node.inputs)), None)
                 case 5:
                     node.type = rng.choice(odd_types)
-        before = [(node.inputs.copy(), node.uses(), node.attrs.copy()) for node in group.graph.nodes]
+        before = [(node.inputs.copy(), [*node.uses()], node.attrs.copy()) for node in group.graph.nodes]
         traits = traits_of(group.members)
         assert json.loads(json.dumps(traits)) == traits and describe(traits)
         places = {name: place for place, name in enumerate(traits["order"])}
         assert sorted(traits["order"]) == sorted(member.name for member in group.members)
         assert all(places.get(other.name, -1) < places[m.name] for m in group.members for other in m.producers())
         assert {each["node"] for key in ("broadcasts", "reduces", "concats") for each in traits[key]} <= set(places)
-        assert before == [(node.inputs, node.uses(), node.attrs) for node in group.graph.nodes]
+        assert before == [(node.inputs, [*node.uses()], node.attrs) for node in group.graph.nodes]

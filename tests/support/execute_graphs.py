@@ -11,6 +11,10 @@ from cannstream.graphs.model import Graph, Node, Port, TensorDesc
 RELEASES = "ReleaseResourceIndex"
 
 
+def readers_of(value):
+    return [use.node for use, port in value.node.uses().items() if port == value]
+
+
 class Scope:
     """One graph under construction. A value of an enclosing graph, or of Init, is brought in as the compiler would."""
 
@@ -56,7 +60,7 @@ class Scope:
 
     def guard(self, value, *more, kind="FreeMemory", name=None):
         """Makes the value own memory, which a guarder releases after all that read it."""
-        readers = [use.node for use in value.node.uses(value.output)]
+        readers = readers_of(value)
         guarder = self.guarders[value] = self.node(kind, value, *more, name=name, outputs=0, **{RELEASES: 0})
         for reader in readers:
             guarder.add_control(reader)
@@ -228,7 +232,7 @@ class Run:
             return self.graph(node.subgraphs[inputs[0].number % len(node.subgraphs)], inputs)
         [switch] = of_type(first, "SwitchNotify")
         condition = inputs[switch.inputs[0].node.attrs["index"]]
-        [(pivot, _)] = switch.uses(1 + condition.number % len(others))
+        [pivot] = readers_of(Port(switch, 1 + condition.number % len(others)))
         return self.graph(node.subgraphs[pivot.attrs["branch"]], inputs)
 
 

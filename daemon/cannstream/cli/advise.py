@@ -1,9 +1,7 @@
 """`cannstream advise`: what a compiled graph could do without."""
 
 import os
-import shutil
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,15 +13,13 @@ from cannstream.cli import common
 from cannstream.cli.settings import setting
 from cannstream.cli.terminal import say
 from cannstream.cli.values import Number, OneOf, file_path, sink_target
-from cannstream.engine.options import EventOptions
-from cannstream.events.text import counted, printable
+from cannstream.events.text import counted
 from cannstream.kafka.connection import is_kafka
 
 if TYPE_CHECKING:
     from cannstream.events.table import Fields
     from cannstream.graphs.advisor import Advice
     from cannstream.graphs.model import Graph
-    from cannstream.graphs.profile import Profile
 
 _STANDARD_OUTPUT = ("-", "/dev/stdout")
 
@@ -54,7 +50,7 @@ def advise(dumps: tuple[Path, ...], **values: Any) -> None:
     """
     from cannstream.graphs.model import GraphError
     from cannstream.service import allocation
-    from cannstream.views.advice import read_profile
+    from cannstream.views.advice import advise_on, events_of, print_report, read_profile
 
     _check(dumps, values)
     allocation.tune()
@@ -69,20 +65,20 @@ def advise(dumps: tuple[Path, ...], **values: Any) -> None:
             # A graph is full of cycles, so the former dump's would stay until a full collection.
             allocation.release()
         try:
-            advice, root = _advice(path, profile, int(values["architecture"]), keep_graph=bool(values["dot"]))
+            advice, root = advise_on(path, profile, int(values["architecture"]), keep_graph=bool(values["dot"]))
         except GraphError as error:
             say(f"cannstream: {error}")
             has_failed = True
             continue
         if prints_events or values["sink"]:
-            events += _events(advice, path, values)
+            events += events_of(advice, path, values["node"], values["labels"])
         if prints_events or values["dot"]:
             for warning in advice.warnings:
                 say(f"cannstream: {path}: warning: {warning}")
         if root is not None:
             _draw(root, advice, values["dot"])
         elif not prints_events:
-            _report(advice, path, values, is_first=not has_reported)
+            print_report(advice, path, top=None if values["all"] else values["top"], is_first=not has_reported)
             has_reported = True
     _send(events, values)
     if has_failed:
@@ -104,45 +100,9 @@ def _check(dumps: tuple[Path, ...], values: dict[str, Any]) -> None:
         raise click.UsageError("--encoding is that of the sink; give --sink FILE, or --sink - without --json")
 
 
-def _advice(
-    path: Path, profile: "Profile | None", architecture: int, *, keep_graph: bool
-) -> "tuple[Advice, Graph | None]":
-    from cannstream.graphs import advisor
-    from cannstream.graphs.model import GraphError
-    from cannstream.graphs.reading import read_dump
-
-    if os.path.isdir(path):
-        raise GraphError(_which_file(path))
-    dump = read_dump(path)
-    try:
-        advice = advisor.advise(dump, profile, architecture=architecture, use_up=not keep_graph)
-    except GraphError as error:
-        raise GraphError(f"{path}: {error}") from None
-    return advice, dump.root if keep_graph else None
-
-
-def _which_file(folder: Path) -> str:
-    """A folder holds the same graph at dozens of stages, and their findings would repeat each other."""
-    patterns = ("ge_proto_*[0-9]_Build.txt", "ge_proto_*.txt")
-    found = [sorted(folder.rglob(pattern)) for pattern in patterns]
-    if found[0]:
-        largest = max(found[0], key=os.path.getsize)
-        return f"{folder} is a folder; give the dumps of the Build stage in it, such as {largest}"
-    if found[1]:
-        return f"{folder} is a folder with no dump of the Build stage; give one of its files, such as {found[1][-1]}"
-    return f"{folder} is a folder with no ge_proto_*.txt in it; give a dump's file, and a capture after --profile"
-
-
-def _report(advice: "Advice", path: Path, values: dict[str, Any], *, is_first: bool) -> None:
-    from cannstream.graphs.report import report
-
-    width = max(40, min(shutil.get_terminal_size().columns, 100)) if sys.stdout.isatty() else 80
-    lines = report(advice, str(path), top=None if values["all"] else values["top"], width=width)
-    _print("\n" * (not is_first) + "\n".join(map(printable, lines)))
-
-
 def _draw(root: "Graph", advice: "Advice", place: int) -> None:
     from cannstream.graphs.drawing import dot
+    from cannstream.views.advice import print_text
 
     if place > len(advice.findings):
         raise click.UsageError(
@@ -150,21 +110,7 @@ def _draw(root: "Graph", advice: "Advice", place: int) -> None:
         )
     if not (finding := advice.findings[place - 1].finding).nodes:
         raise click.UsageError(f"finding {place} is about no operator, so there is nothing to draw")
-    _print(dot(root, finding))
-
-
-def _print(text: str) -> None:
-    data = f"{text}\n".encode(sys.stdout.encoding, "backslashreplace")
-    # A reader that leaves, as `head` does, must not keep the findings from the sink.
-    with suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as output:
-        output.write(data)
-
-
-def _events(advice: "Advice", path: Path, values: dict[str, Any]) -> "list[Fields]":
-    from cannstream.graphs.events import finding_events
-
-    node, time_ns = values["node"] or EventOptions().node, path.stat().st_mtime_ns
-    return list(finding_events(advice, dump=path.name, node=node, labels=values["labels"], time_ns=time_ns))
+    print_text(dot(root, finding))
 
 
 def _send(events: "list[Fields]", values: dict[str, Any]) -> None:

@@ -30,6 +30,7 @@ def finding_events(advice: Advice, *, dump: str, node: str, labels: dict[str, st
             price=_price(priced),
             profile=advice.match and asdict(advice.match),
         )
+        sentences = finding.warning, finding.setting and f"Set {finding.setting}.", finding.advice
         event = present(
             v=VERSION,
             type="finding",
@@ -43,7 +44,7 @@ def finding_events(advice: Advice, *, dump: str, node: str, labels: dict[str, st
             state="open",
             basis=price and ("host" if price.measured_ns is None else "device"),
             summary=finding.summary,
-            advice=finding.advice or None,
+            advice=" ".join(filter(None, sentences)) or None,
             evidence=finding.evidence | context,
             nodes=finding.nodes,
         )

@@ -21,6 +21,10 @@ class Finding:
     bytes: int = 0
     # Whose measured time could go: that of all its nodes, of all but the longest, or none.
     saves: Literal["all", "all_but_longest", "nothing"] = "nothing"
+    # The environment variable that would gain it, as NAME="VALUE".
+    setting: str = ""
+    # What to check before following the advice.
+    warning: str = ""
 
 
 @dataclass(frozen=True, slots=True)

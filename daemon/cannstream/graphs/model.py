@@ -128,7 +128,7 @@ class Node:
         self.subgraphs: list[Graph | None] = []
         self.graph: Graph | None = None
         self._inputs: list[Port | None] = []
-        self._uses: dict[Use, None] = {}
+        self._uses: dict[Use, Port] = {}
         self._controls: dict[Node, None] = {}
         self._followers: dict[Node, None] = {}
         for port in inputs:
@@ -152,9 +152,9 @@ class Node:
         """The nodes that a control edge puts after this one."""
         return list(self._followers)
 
-    def uses(self, output: int | None = None) -> list[Use]:
-        """The inputs that read one of its outputs, or any."""
-        return [use for use in self._uses if output is None or use.node._inputs[use.slot] == (self, output)]
+    def uses(self) -> dict[Use, Port]:
+        """The inputs that read it, each with the output that it reads."""
+        return dict(self._uses)
 
     @property
     def use_count(self) -> int:
@@ -190,7 +190,7 @@ class Node:
             del former.node._uses[Use(self, slot)]
         self._inputs[slot] = port
         if port:
-            port.node._uses[Use(self, slot)] = None
+            port.node._uses[Use(self, slot)] = port
 
     def set_inputs(self, ports: Iterable[Port | None]) -> None:
         ports = list(ports)
@@ -247,6 +247,14 @@ class Graph:
             after.remove_control(node)
         del self._nodes[node]
         node.graph = None
+
+    def replace(self, node: Node, replacement: Node) -> None:
+        """Removes `node`. What read it or waited for it now turns to `replacement`."""
+        for (user, slot), port in node.uses().items():
+            user.set_input(slot, Port(replacement, port.output))
+        for after in node.followers:
+            after.add_control(replacement)
+        self.remove(node)
 
     def graphs(self) -> Iterator["Graph"]:
         """This one and all within it, each before its own subgraphs."""

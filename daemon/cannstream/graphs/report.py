@@ -38,7 +38,7 @@ def report(advice: Advice, path: str, *, top: int | None, width: int) -> list[st
     # For each rule, its last advice and where that was first given.
     advised: dict[str, tuple[int, list[str]]] = {}
     for place, priced in enumerate(advice.findings[:top], 1):
-        lines += ["", *paragraph(f"{place}. {priced.finding.rule}{_headline(priced, advice.match)}", "", _INDENT)]
+        lines += ["", *paragraph(f"{place}. {priced.finding.rule}{_headline(priced)}", "", _INDENT)]
         lines += paragraph(shortened(priced.finding.summary, _LONGEST_SENTENCE), _INDENT, _INDENT)
         details = list(_details(priced, advice.match, _FEW_NAMES if top else None))
         sentences = _sentences(priced.finding, advice)
@@ -49,7 +49,7 @@ def report(advice: Advice, path: str, *, top: int | None, width: int) -> list[st
             details.append(("Advice", shortened(text, _LONGEST_SENTENCE)))
         for title, text in details:
             lines += paragraph(text, f"{_INDENT}{title + ':':<8}", _INDENT + " " * 8)
-        if setting := _setting(priced.finding):
+        if setting := priced.finding.setting:
             # Never wrapped, so that it can be copied.
             lines += [f"{_INDENT}Set:    {setting}"] if len(setting) + 11 <= width else [f"{_INDENT}Set:", setting]
     lines.append("")
@@ -73,7 +73,7 @@ def _matched(match: ProfileMatch | None) -> str:
     return text + (f". Figures are the mean of {match.devices:,} devices or captures." if match.devices > 1 else ".")
 
 
-def _headline(priced: PricedFinding, match: ProfileMatch | None) -> str:
+def _headline(priced: PricedFinding) -> str:
     finding, price = priced.finding, priced.price
     savings = [
         *([duration(price.saved_ns / price.runs)] if price and price.saved_ns and price.runs else []),
@@ -104,17 +104,10 @@ def _details(priced: PricedFinding, match: ProfileMatch | None, most_names: int 
         yield "Traits", "; ".join(phrases)
 
 
-def _setting(finding: Finding) -> str | None:
-    flags = finding.evidence.get("flags")
-    return f'AUTOFUSE_FLAGS="{flags}"' if flags else None
-
-
 def _sentences(finding: Finding, advice: Advice) -> list[str]:
-    """Its advice, less what the report says elsewhere."""
-    text = finding.advice.replace(f"Set {_setting(finding)}.", "")
-    if advice.is_before_build:
-        text = text.replace(finding.evidence.get("warning", ""), "")
-    return re.split(r"(?<=\.) ", text.strip()) if text.strip() else []
+    # The report's own warning says as much of a dump that is known to be early.
+    text = finding.advice if advice.is_before_build else f"{finding.warning} {finding.advice}".strip()
+    return re.split(r"(?<=\.) ", text) if text else []
 
 
 def _less_common_end(sentences: list[str], former: list[str]) -> list[str]:

@@ -1,8 +1,10 @@
-"""The graph advisor's two ends: a profile from captures or events, and findings to a sink."""
+"""The graph advisor's two ends: a profile and dumps come in, and findings go to the terminal or to a sink."""
 
 import asyncio
 import logging
+import shutil
 import sqlite3
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,9 +16,14 @@ from cannstream.engine.options import EventOptions
 from cannstream.errors import CommandError
 from cannstream.events.encoding import ENCODINGS
 from cannstream.events.table import Fields
+from cannstream.events.text import printable
 from cannstream.events.types import CLASSES, CaptureEvent
-from cannstream.graphs.events import abridged
+from cannstream.graphs.advisor import Advice, advise
+from cannstream.graphs.events import abridged, finding_events
+from cannstream.graphs.model import Graph, GraphError
 from cannstream.graphs.profile import TYPES, Profile
+from cannstream.graphs.reading import read_dump
+from cannstream.graphs.report import report
 from cannstream.metrics.progress import Totals
 from cannstream.reader.source import ReadError, read
 from cannstream.service.replay import search, send, unless_stalled
@@ -67,6 +74,35 @@ class _ProfileLoader:
             elif event.state == "began":
                 self._is_copy = event.capture_id in self._captures
                 self._captures.add(event.capture_id)
+
+
+def advise_on(
+    path: Path, profile: Profile | None, architecture: int, *, keep_graph: bool
+) -> tuple[Advice, Graph | None]:
+    dump = read_dump(path)
+    try:
+        advice = advise(dump, profile, architecture=architecture, use_up=not keep_graph)
+    except GraphError as error:
+        raise GraphError(f"{path}: {error}") from None
+    return advice, dump.root if keep_graph else None
+
+
+def print_report(advice: Advice, path: Path, *, top: int | None, is_first: bool) -> None:
+    width = max(40, min(shutil.get_terminal_size().columns, 100)) if sys.stdout.isatty() else 80
+    lines = report(advice, str(path), top=top, width=width)
+    print_text("\n" * (not is_first) + "\n".join(map(printable, lines)))
+
+
+def print_text(text: str) -> None:
+    data = f"{text}\n".encode(sys.stdout.encoding, "backslashreplace")
+    # A reader that leaves, as `head` does, must not keep the findings from the sink.
+    with suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as output:
+        output.write(data)
+
+
+def events_of(advice: Advice, path: Path, node: str | None, labels: dict[str, str]) -> list[Fields]:
+    node, time_ns = node or EventOptions().node, path.stat().st_mtime_ns
+    return list(finding_events(advice, dump=path.name, node=node, labels=labels, time_ns=time_ns))
 
 
 async def send_findings(events: Sequence[Fields], sink: Sink, encoding: str, most_bytes: int | None) -> None:

@@ -7,21 +7,14 @@ from cannstream.graphs.autofuse.caveats import caveats
 from cannstream.graphs.autofuse.conversions import conversion_findings
 from cannstream.graphs.autofuse.editing import open_graphs
 from cannstream.graphs.autofuse.group_findings import group_findings, no_fusion
-from cannstream.graphs.autofuse.lowering import ARCHITECTURES
 from cannstream.graphs.autofuse.pipeline import is_single_op, prepare
 from cannstream.graphs.autofuse.savings import costs_a_launch, removal
 from cannstream.graphs.finding import Finding
-from cannstream.graphs.kinds import is_execute_graph
 from cannstream.graphs.model import Graph, Node
-
-__all__ = ["ARCHITECTURES", "findings"]
 
 
 def findings(root: Graph, *, architecture: int = 2201, use_up: bool = False) -> list[Finding]:
     """With `use_up`, it works on the graph itself and not on a copy."""
-    if is_execute_graph(root):
-        why = "this is an execute graph, made long after it runs"
-        return [no_fusion("execute_graph", why, "Give the dump of the stage AfterPrecisionRefine.")]
     conversions = [finding for graph in open_graphs(root) for finding in conversion_findings(graph)]
     if is_single_op(root):
         advice = "It works on models that are compiled as a whole graph."

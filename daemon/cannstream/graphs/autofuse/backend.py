@@ -1,6 +1,5 @@
 """Replacing a fusion group by one AscBackend node, whose subgraph holds the members."""
 
-from cannstream.graphs.autofuse.editing import edges_into
 from cannstream.graphs.autofuse.lowering import KIND_OF
 from cannstream.graphs.model import Graph, Node, Port
 from cannstream.graphs.names import NameGenerator
@@ -17,16 +16,16 @@ def replace_group(graph: Graph, members: list[Node], names: NameGenerator) -> No
     feeds: dict[Port, Port] = {}
     results: dict[Port, Port] = {}
     for node in members:
-        for slot, port in edges_into(node):
-            if port.node not in inside:
+        for slot, port in enumerate(node.inputs):
+            if port and port.node not in inside:
                 if port not in feeds:
                     attrs = {"_parent_node_index": fused.add_input(port)}
                     fused.input_tensors.append(port.tensor)
                     data = Node(names.fresh("fused_input"), "Data", output_tensors=[port.tensor], attrs=attrs)
                     feeds[port] = Port(body.add(data))
                 node.set_input(slot, feeds[port])
-        for user, slot in node.uses():
-            if user not in inside and (result := user.inputs[slot]):
+        for (user, slot), result in node.uses().items():
+            if user not in inside:
                 user.set_input(slot, results.setdefault(result, Port(fused, len(results))))
         _hand_over_controls(node, fused, inside)
         body.add(node)

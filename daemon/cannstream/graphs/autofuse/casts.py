@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cannstream.graphs.autofuse.editing import edges_into, open_graphs
+from cannstream.graphs.autofuse.editing import open_graphs
 from cannstream.graphs.model import Graph, Node, Port, Use
 from cannstream.graphs.names import NameGenerator
 
@@ -13,23 +13,21 @@ def is_marked(node: Node) -> bool:
     return node.type == "Cast" and MARK in node.attrs
 
 
-def disagreeing_edges(graph: Graph) -> list[Use]:
+def disagreeing_edges(graph: Graph) -> dict[Use, Port]:
     """An end without a type disagrees with nothing."""
-    return [
-        Use(node, slot)
+    return {
+        Use(node, slot): port
         for node in graph.nodes
-        for slot, port in edges_into(node)
-        if "UNDEFINED" != port.tensor.dtype != node.input_tensor(slot).dtype != "UNDEFINED"
-    ]
+        for slot, port in enumerate(node.inputs)
+        if port and "UNDEFINED" != port.tensor.dtype != node.input_tensor(slot).dtype != "UNDEFINED"
+    }
 
 
 def insert_casts(root: Graph) -> int:
     """Returns how many."""
     names, count = NameGenerator(root), 0
     for graph in open_graphs(root):
-        for user, slot in disagreeing_edges(graph):
-            port = user.inputs[slot]
-            assert port
+        for (user, slot), port in disagreeing_edges(graph).items():
             cast = Node(
                 names.fresh("marked_cast"),
                 "Cast",

@@ -1,6 +1,6 @@
 """Constant folding, where the dump has the values."""
 
-from cannstream.graphs.autofuse.editing import KEEP, open_graphs, replace
+from cannstream.graphs.autofuse.editing import KEEP, open_graphs
 from cannstream.graphs.autofuse.kernels import KERNELS, Array, evaluate, value_of
 from cannstream.graphs.model import Graph, Node, Payload
 
@@ -24,7 +24,7 @@ def fold_constants(root: Graph) -> int:
             for before in [*node.controls, *(source for source in sources if source in waiting)]:
                 constant.add_control(before)
                 waiting.add(constant)
-            replace(graph, node, constant)
+            graph.replace(node, constant)
             for source in sources:
                 if not source.use_count and not source.followers:
                     graph.remove(source)

@@ -2,32 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from cannstream.events.text import counted
 from cannstream.graphs.autofuse.casts import is_marked, remove_casts
 from cannstream.graphs.autofuse.editing import open_graphs
-from cannstream.graphs.autofuse.grouping import Grouping, has_old_control_flow
-from cannstream.graphs.autofuse.lowering import PASS_OF, PASSES, Limits, limits_of
-from cannstream.graphs.autofuse.pipeline import group
+from cannstream.graphs.autofuse.grouping import Grouping, group
+from cannstream.graphs.autofuse.lowering import ARCHITECTURES, PASS_OF, PASSES
 from cannstream.graphs.autofuse.savings import costs_a_launch, intermediates, launches_saved, sizes
 from cannstream.graphs.finding import Finding
 from cannstream.graphs.kinds import OUTPUTS
 from cannstream.graphs.model import Graph, Node
 from cannstream.graphs.schedule import traits_of
-
-
-@dataclass(frozen=True, slots=True)
-class _Group:
-    # Without the marked Casts.
-    members: list[Node]
-    bytes: int
-    unknown_sizes: int
-    ended_by: dict[str, str] | None
-    # The launches that would no longer be saved with each optional pass off, and those saved with all off.
-    passes: dict[str, int]
-    without_passes: int
 
 
 def flags(passes: Iterable[str] = ()) -> str:
@@ -43,35 +30,34 @@ def no_fusion(reason: str, why: str, advice: str, **evidence: Any) -> Finding:
 
 def group_findings(prepared: Graph, architecture: int, caveats: dict[str, str]) -> list[Finding]:
     """Uses up the prepared graph."""
-    limits, groups = limits_of(architecture), []
+    limits, groups = ARCHITECTURES[architecture], []
     kept_out: Counter[tuple[str, str]] = Counter()
     for graph in open_graphs(prepared):
-        grouping, merge = group(graph, limits, PASSES), not has_old_control_flow(graph.nodes)
-        groups += [_measure(nodes, grouping, limits, merge) for nodes in grouping.groups() if launches_saved(nodes)]
+        grouping = group(graph, limits, PASSES)
+        for members in filter(launches_saved, grouping.groups()):
+            own = [node for node in members if not is_marked(node)]
+            groups.append((own, _finding(members, own, grouping, architecture, caveats)))
         kept_out.update((node.type, why) for node, why in grouping.obstacles.items() if costs_a_launch(node))
     if not groups:
         return [_nothing(kept_out, architecture, caveats)]
     # So that the traits speak only of the dump's own nodes.
     remove_casts(prepared)
-    return [_finding(found, architecture, caveats) for found in groups]
+    return [replace(found, evidence=found.evidence | {"traits": traits_of(own)}) for own, found in groups]
 
 
-def _measure(members: list[Node], grouping: Grouping, limits: Limits, merge: bool) -> _Group:
+def _optional_passes(members: list[Node], grouping: Grouping) -> tuple[dict[str, int], int]:
+    """The launches that would no longer be saved with each optional pass off, and those saved with all off."""
+
     def saved_without(*passes: str) -> int:
         off = {node: "" for node in members if PASS_OF.get(node.type) in passes}
         if not off:
             return launches_saved(members)
-        return sum(map(launches_saved, Grouping(members, off, limits, merge=merge).groups()))
+        return sum(map(launches_saved, Grouping(members, off, grouping.limits, merge=grouping.merges).groups()))
 
     needed = [name for name in PASSES if any(PASS_OF.get(node.type) == name for node in members)]
     without = saved_without(*needed)
-    return _Group(
-        [node for node in members if not is_marked(node)],
-        *sizes(intermediates(members)),
-        _end(members, grouping),
-        {name: launches_saved(members) - (saved_without(name) if needed[1:] else without) for name in needed},
-        without,
-    )
+    lost = {name: launches_saved(members) - (saved_without(name) if needed[1:] else without) for name in needed}
+    return lost, without
 
 
 def _end(members: list[Node], grouping: Grouping) -> dict[str, str] | None:
@@ -88,46 +74,51 @@ def _end(members: list[Node], grouping: Grouping) -> dict[str, str] | None:
     return {"node": user.name, "type": user.type, "reason": reason}
 
 
-def _finding(found: _Group, architecture: int, caveats: dict[str, str]) -> Finding:
-    members, launches, end = found.members, launches_saved(found.members), found.ended_by
-    types = Counter(node.type for node in members)
+def _finding(
+    members: list[Node], own: list[Node], grouping: Grouping, architecture: int, caveats: dict[str, str]
+) -> Finding:
+    """`own` is the members without the marked Casts."""
+    launches, end = launches_saved(members), _end(members, grouping)
+    size, unknown_sizes = sizes(intermediates(members))
+    passes, without_passes = _optional_passes(members, grouping)
+    types = Counter(node.type for node in own)
     listed = [name if count == 1 else f"{count} {name}" for name, count in types.items()]
     summary = (
-        f"{len(members)} operators ({', '.join(listed[:6])}{', ...' if listed[6:] else ''}) could be one kernel, "
+        f"{len(own)} operators ({', '.join(listed[:6])}{', ...' if listed[6:] else ''}) could be one kernel, "
         f"saving at most {counted(launches, 'launch')}"
     )
-    if found.bytes:
-        summary += f" and {counted(found.bytes, 'byte')} of intermediates"
-    if found.unknown_sizes:
-        summary += f", plus {counted(found.unknown_sizes, 'intermediate')} of unknown size"
-    advice = [f'Set AUTOFUSE_FLAGS="{flags(found.passes)}".']
-    if found.passes and (found.without_passes or len(found.passes) > 1):
-        adds = "; ".join(f"{name} adds {count}" for name, count in found.passes.items())
-        advice.append(f"{flags()} alone saves {counted(found.without_passes, 'launch')}; {adds}.")
-    if found.passes.keys() & {"matmul", "conv"}:
+    if size:
+        summary += f" and {counted(size, 'byte')} of intermediates"
+    if unknown_sizes:
+        summary += f", plus {counted(unknown_sizes, 'intermediate')} of unknown size"
+    advice = []
+    if passes and (without_passes or len(passes) > 1):
+        adds = "; ".join(f"{name} adds {count}" for name, count in passes.items())
+        advice.append(f"{flags()} alone saves {counted(without_passes, 'launch')}; {adds}.")
+    if passes.keys() & {"matmul", "conv"}:
         advice.append("The compiler's ordinary kernel fusion may join these even without autofuse.")
     if end:
         advice.append(f"The group ends at {end['type']} {end['node']}: {end['reason']}.")
     evidence = {
-        "types": [node.type for node in members],
+        "types": [node.type for node in own],
         "architecture": architecture,
-        "flags": flags(found.passes),
-        "passes": found.passes,
-        "launches_without_passes": found.without_passes,
-        "tensors_of_unknown_size": found.unknown_sizes,
+        "flags": flags(passes),
+        "passes": passes,
+        "launches_without_passes": without_passes,
+        "tensors_of_unknown_size": unknown_sizes,
         "ended_by": end,
         "caveats": list(caveats),
-        "traits": traits_of(members),
     }
     return Finding(
         "fusion_group",
         f"{summary}.",
         " ".join([*advice, *caveats.values()]),
-        tuple(node.name for node in members),
+        tuple(node.name for node in own),
         evidence,
         launches=launches,
-        bytes=found.bytes,
+        bytes=size,
         saves="all_but_longest",
+        setting=f'AUTOFUSE_FLAGS="{flags(passes)}"',
     )
 
 

@@ -1,12 +1,12 @@
 """The three stages that decide which operators of one graph are fused."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from cannstream.graphs.autofuse.contraction import Contraction
-from cannstream.graphs.autofuse.lowering import KIND_OF, Limits, loads_of
+from cannstream.graphs.autofuse.lowering import KIND_OF, Limits, loads_of, obstacles
 from cannstream.graphs.autofuse.pieces import FusionCandidate, is_compute, merge_refusal, refusal
 from cannstream.graphs.kinds import is_constant
-from cannstream.graphs.model import Node, Port
+from cannstream.graphs.model import Graph, Node, Port
 
 ROUNDS = 10
 # Each reader of a tensor is tried with this many before it. Trying all pairs would take quadratic time.
@@ -18,19 +18,15 @@ _OLD_CONTROL_FLOW = frozenset(
 _STORES_ITS_RESULT = frozenset({"reduce", "concat", "matmul", "conv"})
 
 
-def has_old_control_flow(nodes: list[Node]) -> bool:
-    return any(node.type in _OLD_CONTROL_FLOW for node in nodes)
-
-
 class Grouping:
     """Divides nodes into fusion groups, and remembers why neighbours stayed apart.
 
     `ordered` is a graph's nodes, or a part of them that no path leaves and comes back to.
     """
 
-    def __init__(self, ordered: list[Node], obstacles: Mapping[Node, str], limits: Limits, *, merge: bool) -> None:
-        self.obstacles, self._limits = obstacles, limits
-        self._pieces = {node: FusionCandidate(node) for node in ordered if node not in obstacles}
+    def __init__(self, ordered: list[Node], kept_out: Mapping[Node, str], limits: Limits, *, merge: bool) -> None:
+        self.obstacles, self.limits, self.merges = kept_out, limits, merge
+        self._pieces = {node: FusionCandidate(node) for node in ordered if node not in kept_out}
         self._readers = {port: count for piece in self._pieces.values() for port, count in piece.outputs.items()}
         self._controlled = {node for node in self._pieces if node.controls or node.followers}
         self._contraction = Contraction(ordered)
@@ -59,7 +55,7 @@ class Grouping:
             for port in loads_of(node):
                 if port.node in self._pieces and self._pieces[port.node] is not self._pieces[node]:
                     first, second = self._pieces[port.node], self._pieces[node]
-                    reason = self._cut(port, node) or refusal(first, second, self._limits)
+                    reason = self._cut(port, node) or refusal(first, second, self.limits)
                     if reason := reason or self._join(port.node, node):
                         self._refusals[port.node, node] = reason
 
@@ -71,8 +67,8 @@ class Grouping:
             return "a chain is cut after Exp"
         if self._readers[port] > (4 if len(producer.output_tensors) > 1 else 1):
             return "the result has too many readers"
-        if len(piece.inputs) >= self._limits.loads:
-            return f"a chain is cut at {self._limits.loads} loads"
+        if len(piece.inputs) >= self.limits.loads:
+            return f"a chain is cut at {self.limits.loads} loads"
         if "slice" in piece.kinds and KIND_OF[consumer.type] == "reduce":
             return "a chain is cut between a slice and a reduce"
         if piece.kinds & _STORES_ITS_RESULT:
@@ -91,7 +87,7 @@ class Grouping:
                 if self._pieces[pair[0]] is self._pieces[pair[1]]:
                     continue
                 one, other = sorted(pair, key=self._contraction.place)
-                reason = merge_refusal(self._pieces[one], self._pieces[other], self._limits) or self._join(one, other)
+                reason = merge_refusal(self._pieces[one], self._pieces[other], self.limits) or self._join(one, other)
                 if reason is None:
                     merged = True
                     continue
@@ -119,3 +115,9 @@ class Grouping:
         kept.absorb(gone)
         self._pieces.update(dict.fromkeys(gone.members, kept))
         return None
+
+
+def group(graph: Graph, limits: Limits, passes: Iterable[str]) -> Grouping:
+    ordered = graph.ordered()
+    kept_out = obstacles(ordered, limits, frozenset(passes))
+    return Grouping(ordered, kept_out, limits, merge=not any(node.type in _OLD_CONTROL_FLOW for node in ordered))

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from cannstream.graphs.autofuse.editing import FUSED, KEEP, edges_into
+from cannstream.graphs.autofuse.editing import FUSED, KEEP
 from cannstream.graphs.autofuse.kernels import value_of
 from cannstream.graphs.autofuse.reshapes import is_beyond_repair
 from cannstream.graphs.autofuse.subexpressions import HOST_KERNELS
 from cannstream.graphs.kinds import OUTPUTS, VIEWS, is_constant
-from cannstream.graphs.model import GraphError, Node, Port
+from cannstream.graphs.model import Node, Port
 
 LoweringKind = Literal[
     "elementwise", "view", "reduce", "concat", "slice", "split", "transpose", "gather", "matmul", "conv"
@@ -75,22 +75,16 @@ ARCHITECTURES = {
 }
 
 
-def limits_of(architecture: int) -> Limits:
-    if architecture not in ARCHITECTURES:
-        raise GraphError(f"architecture {architecture} is none of {', '.join(map(str, ARCHITECTURES))}")
-    return ARCHITECTURES[architecture]
-
-
 def loads_of(node: Node) -> list[Port]:
     return [port for port in node.inputs[_DATA_SLOTS.get(node.type, slice(None))] if port]
 
 
 def obstacles(ordered: list[Node], limits: Limits, passes: frozenset[str]) -> dict[Node, str]:
     """Why each node of a graph that is not lowered is not."""
-    found, constant = {}, set()
+    found, constant = {}, set[Node]()
     for node in ordered:
         # The compiler has the values that the dump may lack, and folds these before it fuses.
-        if is_constant(node) or (_is_foldable(node) and all(port.node in constant for _, port in edges_into(node))):
+        if is_constant(node) or (_is_foldable(node) and constant.issuperset(node.producers())):
             constant.add(node)
             found[node] = "it depends only on constants"
         elif reason := _obstacle(node, limits, passes):

@@ -24,7 +24,7 @@ class FusionCandidate:
         self.after_reduce = 0
         # How often it reads each tensor from outside, and how often each of its own is read outside.
         self.inputs = Counter(loads_of(node))
-        self.outputs = Counter(port for user, slot in node.uses() if (port := user.inputs[slot]))
+        self.outputs = Counter(node.uses().values())
         # The inputs that have to come from memory.
         self.stored = tuple(self.inputs) if kind in ("gather", "split") else ()
         self.stream = str(node.attrs.get("_user_stream_label") or node.attrs.get("_stream_label") or "")

@@ -6,8 +6,8 @@ from cannstream.graphs.autofuse.backend import replace_group
 from cannstream.graphs.autofuse.casts import insert_casts, remove_casts
 from cannstream.graphs.autofuse.editing import open_graphs
 from cannstream.graphs.autofuse.folding import fold_constants
-from cannstream.graphs.autofuse.grouping import Grouping, has_old_control_flow
-from cannstream.graphs.autofuse.lowering import Limits, limits_of, obstacles
+from cannstream.graphs.autofuse.grouping import group
+from cannstream.graphs.autofuse.lowering import ARCHITECTURES
 from cannstream.graphs.autofuse.reshapes import repair_reshapes
 from cannstream.graphs.autofuse.subexpressions import merge_common_subexpressions
 from cannstream.graphs.model import Graph, Node
@@ -28,15 +28,9 @@ def prepare(root: Graph, *, strict: bool = True) -> dict[Node, list[Node]]:
     return merged
 
 
-def group(graph: Graph, limits: Limits, passes: Iterable[str]) -> Grouping:
-    ordered = graph.ordered()
-    kept_out = obstacles(ordered, limits, frozenset(passes))
-    return Grouping(ordered, kept_out, limits, merge=not has_old_control_flow(ordered))
-
-
 def fuse(root: Graph, *, architecture: int = 2201, passes: Iterable[str] = ()) -> list[Node]:
     """Returns the new AscBackend nodes."""
-    limits, names, passes = limits_of(architecture), NameGenerator(root), tuple(passes)
+    limits, names, passes = ARCHITECTURES[architecture], NameGenerator(root), tuple(passes)
     return [
         replace_group(graph, members, names)
         for graph in open_graphs(root)

@@ -23,14 +23,11 @@ def intermediates(members: list[Node]) -> list[Port]:
     read: dict[Port, None] = {}
     escaping: set[Port] = set()
     for node in reversed(members):
-        for user, slot in node.uses():
-            if port := user.inputs[slot]:
-                read[port] = None
-                if user not in inside:
-                    escaping.add(port)
-        if not costs_a_launch(node) and any(
-            Port(node, index) in escaping for index in range(len(node.output_tensors) or 1)
-        ):
+        for (user, _), port in node.uses().items():
+            read[port] = None
+            if user not in inside:
+                escaping.add(port)
+        if not costs_a_launch(node) and not escaping.isdisjoint(_outputs(node)):
             escaping.update(port for port in node.inputs if port)
     return [port for port in read if port not in escaping and costs_a_launch(port.node)]
 
@@ -44,7 +41,7 @@ def sizes(ports: Iterable[Port]) -> tuple[int, int]:
 def removal(rule: str, summary: str, advice: str, nodes: list[Node], evidence: dict[str, Any]) -> Finding:
     """A finding whose nodes could all go."""
     launched = list(filter(costs_a_launch, nodes))
-    size, unknown = sizes(Port(node, index) for node in launched for index in range(len(node.output_tensors) or 1))
+    size, unknown = sizes(port for node in launched for port in _outputs(node))
     return Finding(
         rule,
         summary,
@@ -55,3 +52,7 @@ def removal(rule: str, summary: str, advice: str, nodes: list[Node], evidence: d
         bytes=size,
         saves="all",
     )
+
+
+def _outputs(node: Node) -> list[Port]:
+    return [Port(node, index) for index in range(len(node.output_tensors) or 1)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from cannstream.graphs.autofuse.editing import KEEP, open_graphs, replace
+from cannstream.graphs.autofuse.editing import KEEP, open_graphs
 from cannstream.graphs.model import Graph, Node, TensorDesc
 
 # The compiler knows a type to be free of state only by its having a folding kernel on the host. These are built in.
@@ -23,7 +23,7 @@ def merge_common_subexpressions(root: Graph) -> dict[Node, list[Node]]:
             if node.type in HOST_KERNELS and KEEP not in node.attrs and any(node.inputs):
                 first = firsts.setdefault(_identity(node), node)
                 if first is not node:
-                    replace(graph, node, first)
+                    graph.replace(node, first)
                     merged.setdefault(first, []).append(node)
     return merged
 

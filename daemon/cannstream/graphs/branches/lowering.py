@@ -163,7 +163,7 @@ def _guard_outputs(node: Node, graph: Graph, guards: dict[int, str], names: Name
         value = Port(node, slot)
         guarders[value] = graph.add(Node(names.fresh(kind), kind, [value], attrs={RELEASED_INPUT: 0}))
         node.attrs[GUARDER_TYPE] = kind
-    for reader, slot in readers:
-        if (read := reader.inputs[slot]) in guarders and reader.type not in OUTPUTS:
+    for (reader, _), read in readers.items():
+        if read in guarders and reader.type not in OUTPUTS:
             guarders[read].add_control(reader)
     return {value: guarder.type for value, guarder in guarders.items()}

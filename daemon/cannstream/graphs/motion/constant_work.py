@@ -85,12 +85,13 @@ def _finding(kind: str, nodes: list[Node], stage: str | None) -> Finding:
     types = Counter(node.type for node in nodes).most_common()
     listed = ", ".join(f"{count} {name}" for name, count in types[:4]) + (" and others" if types[4:] else "")
     evidence = {"kind": kind, "types": dict(types), "stage": stage, "may_still_fold": False}
+    warning = ""
     if stage not in BUILT_STAGES:
         when = (
             "is from before the Build stage" if stage else "may be from before the Build stage (its name does not say)"
         )
         warning = f"This dump {when}, so the compiler may still fold them: check the Build dump first."
-        advice, evidence = f"{warning} {advice}", evidence | {"may_still_fold": True, "warning": warning}
+        evidence |= {"may_still_fold": True, "warning": warning}
     verb = "change" if kind == "conversion" else "compute"
     subject = f"1 operator {verb}s" if len(nodes) == 1 else f"{len(nodes)} operators {verb}"
     launched = [node for node in nodes if is_launched(node)]
@@ -103,4 +104,5 @@ def _finding(kind: str, nodes: list[Node], stage: str | None) -> Finding:
         launches=len(launched),
         bytes=sum(tensor.bytes or 0 for node in launched for tensor in node.output_tensors),
         saves="all",
+        warning=warning,
     )

@@ -7,8 +7,8 @@ from cannstream.graphs.finding import Finding
 from cannstream.graphs.kinds import CONSTANTS
 from cannstream.graphs.model import Graph
 from cannstream.graphs.motion.kernels import LAUNCHES
-from cannstream.graphs.motion.move import Motion, move_constants
-from cannstream.graphs.motion.selection import PinnedKernel, Reason
+from cannstream.graphs.motion.move import move_constants
+from cannstream.graphs.motion.selection import PinnedKernel, Reason, Selection
 
 _BEFORE_THE_PASS = ("ExeGraphBeforeOptimize", "AfterZeroCopy")
 _REASONS: dict[Reason, tuple[str, str]] = {
@@ -29,7 +29,7 @@ def findings(root: Graph, stage: str | None) -> list[Finding]:
     return moved + [_stayed(reason, group) for reason, group in stays.items() if group]
 
 
-def _moved(motion: Motion, stage: str | None) -> Finding:
+def _moved(motion: Selection, stage: str | None) -> Finding:
     kernels = [node for node in motion.to_init if node.type not in CONSTANTS]
     constants = len(motion.to_init) - len(kernels)
     advice = (

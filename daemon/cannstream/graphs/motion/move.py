@@ -1,7 +1,5 @@
 """Constant expression motion: what Main computes from constants alone goes to Init, and its guarders to DeInit."""
 
-from dataclasses import dataclass, field
-
 from cannstream.graphs.kinds import CONSTANTS
 from cannstream.graphs.model import Graph, Node, Port, TensorDesc
 from cannstream.graphs.motion.kernels import (
@@ -14,21 +12,14 @@ from cannstream.graphs.motion.kernels import (
     released_by,
     subgraphs_of,
 )
-from cannstream.graphs.motion.selection import TWIN_TYPES, PinnedKernel, Selection, select
+from cannstream.graphs.motion.selection import TWIN_TYPES, Selection, select
 from cannstream.graphs.names import NameGenerator
 
 
-@dataclass(frozen=True, slots=True)
-class Motion:
-    to_init: list[Node] = field(default_factory=list)
-    to_deinit: list[Node] = field(default_factory=list)
-    stays: list[PinnedKernel] = field(default_factory=list)
-
-
-def move_constants(root: Graph) -> Motion:
+def move_constants(root: Graph) -> Selection:
     """Changes an execute graph in place. One that lacks the graph of Init, Main or DeInit is left alone."""
     parts = {node.type: graph for node in root.nodes for graph in subgraphs_of(node)[:1]}
-    motion = Motion()
+    motion = Selection({}, {}, [])
     if not {"Init", "Main", "DeInit"} <= parts.keys():
         return motion
     mover = _Mover(root, parts["Init"], parts["Main"], parts["DeInit"])
@@ -38,8 +29,8 @@ def move_constants(root: Graph) -> Motion:
         if not is_control_frame(graph):
             selection = select(graph, mover.origins)
             mover.move(graph, selection)
-            motion.to_init.extend(selection.to_init)
-            motion.to_deinit.extend(selection.to_deinit)
+            motion.to_init.update(selection.to_init)
+            motion.to_deinit.update(selection.to_deinit)
             motion.stays.extend(selection.stays)
     if motion.to_init:
         for owner in reversed(dict.fromkeys(_owner(graph) for graph in graphs)):

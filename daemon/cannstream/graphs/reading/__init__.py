@@ -1,6 +1,7 @@
 """Reads a graph dump of any size into the model. Its content tells its format."""
 
 import codecs
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,11 +34,11 @@ class Dump:
 
 def read_dump(path: Path) -> Dump:
     """Raises `GraphError`, whose message begins with the path."""
+    if os.path.isdir(path):
+        raise GraphError(_which_file(path))
     shown = str(path) if str(path).isprintable() else repr(str(path))
     named = _FILE_NAME.fullmatch(path.name)
     try:
-        if path.is_dir():
-            raise GraphError("this is a directory; name a dump in it, such as ge_proto_*_Build.txt")
         with path.open("rb") as file:
             return read_stream(file, named[1] if named else None)
     except OSError as error:
@@ -56,7 +57,8 @@ def read_stream(file: BinaryIO, stage: str | None = None, chunk_bytes: int = CHU
         raise GraphError("the file is empty")
     is_json = first is not None and first[1] == b"{"
     schema = Schema(is_json=is_json)
-    definitions, is_bare = Parser(scanner, JSON if is_json else TEXT, schema.payloads).document(schema.document)
+    parser = Parser(scanner, JSON if is_json else TEXT, lambda: schema.payloads.unknown_count)
+    definitions, is_bare = parser.document(schema.document)
     if not definitions:
         raise GraphError("there is no `graph` or `op` in it: this is not a graph dump, or it is cut short")
     if not definitions[0].ops:
@@ -71,3 +73,15 @@ def read_stream(file: BinaryIO, stage: str | None = None, chunk_bytes: int = CHU
     if may_be_cut:
         warnings.append(f"The graph {hint}.")
     return Dump(root, "atc_json" if is_json else "graph_def" if is_bare else "ge_proto", stage, tuple(warnings))
+
+
+def _which_file(folder: Path) -> str:
+    """A folder holds the same graph at dozens of stages, and their findings would repeat each other."""
+    patterns = ("ge_proto_*[0-9]_Build.txt", "ge_proto_*.txt")
+    found = [sorted(folder.rglob(pattern)) for pattern in patterns]
+    if found[0]:
+        largest = max(found[0], key=os.path.getsize)
+        return f"{folder} is a folder; give the dumps of the Build stage in it, such as {largest}"
+    if found[1]:
+        return f"{folder} is a folder with no dump of the Build stage; give one of its files, such as {found[1][-1]}"
+    return f"{folder} is a folder with no ge_proto_*.txt in it; give a dump's file, and a capture after --profile"

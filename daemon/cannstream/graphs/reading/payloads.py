@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from cannstream.graphs.model import Payload, TensorDesc
 from cannstream.graphs.reading.scanner import LongString
-from cannstream.graphs.reading.syntax import Unshared
 
 MAX_KEPT_BYTES = 4096
 BUDGET_BYTES = 32 << 20
@@ -14,7 +13,7 @@ TINY_BYTES = 128
 _OVERHEAD_BYTES = 256
 
 
-class Payloads(Unshared):
+class Payloads:
     """Makes the payloads of one file. It keeps small values within a budget, and only a digest of the others."""
 
     def __init__(self, decode: Callable[[bytes, int | None], bytes]) -> None:
@@ -22,6 +21,7 @@ class Payloads(Unshared):
         # By the digest of the spelling, so that a value which was kept once is kept each time, and equals itself.
         self._kept: dict[bytes, tuple[bytes, bytes]] = {}
         self._spent_bytes = 0
+        self.unknown_count = 0
 
     def of(self, tensor: TensorDesc, spelled: bytes | LongString) -> Payload:
         if isinstance(spelled, LongString):
@@ -41,8 +41,8 @@ class Payloads(Unshared):
 
     def unknown(self, tensor: TensorDesc) -> Payload:
         """A value that the dump does not give, and so cannot be said to equal any other."""
-        self.count += 1
-        return Payload(tensor, b"unknown %d" % self.count)
+        self.unknown_count += 1
+        return Payload(tensor, b"unknown %d" % self.unknown_count)
 
     def _has_room(self, size: int) -> bool:
         budget = BUDGET_BYTES if size <= TINY_BYTES else BUDGET_BYTES // 2

@@ -69,17 +69,12 @@ def _plain_message(depth: int) -> bytes:
 _PLAIN_MESSAGE = re.compile(_plain_message(6))
 
 
-class Unshared:
-    """Counts the values that must equal no other, so that no message which holds one is shared."""
-
-    count = 0
-
-
 class Parser:
     """Reads a document in one pass and builds what its message types ask for. Each error names its line."""
 
-    def __init__(self, scanner: Scanner, syntax: Syntax, unshared: Unshared) -> None:
-        self._scanner, self._syntax, self._unshared = scanner, syntax, unshared
+    def __init__(self, scanner: Scanner, syntax: Syntax, count_unique: Callable[[], int]) -> None:
+        """`count_unique` counts the values so far that must equal no other: a message with one is never shared."""
+        self._scanner, self._syntax, self._count_unique = scanner, syntax, count_unique
         self._memo: dict[tuple[MessageType, bytes], Any] = {}
         self._memo_bytes = 0
         self._recognised = False
@@ -173,9 +168,9 @@ class Parser:
         if (built := self._memo.get(key)) is not None:
             scanner.at = whole.end()
             return built
-        unshared = self._unshared.count
+        unique = self._count_unique()
         built = self._message(kind, b"}", depth)
-        if unshared == self._unshared.count:
+        if unique == self._count_unique():
             self._memo_bytes += len(key[1]) + 200
             if self._memo_bytes > _MEMO_BYTES:
                 self._memo.clear()

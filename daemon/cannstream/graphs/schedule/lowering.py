@@ -28,7 +28,7 @@ def lower(members: Sequence[Node]) -> Graph:
     for member in members:
         builder.origin = member.name
         results = OperatorLowering(builder, member, partial(read, member)).lower()
-        leaving = {port for user, slot in member.uses() if user not in inside and (port := user.inputs[slot])}
+        leaving = {port for (user, _), port in member.uses().items() if user not in inside}
         for output, result in enumerate(results):
             port = Port(member, output)
             values[port] = builder.conformed(result, declared_shape(port.tensor))
