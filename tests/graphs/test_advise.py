@@ -153,6 +153,16 @@ def test_the_profile_of_another_graph_and_an_early_stage_are_warned_of_once(fold
     )
 
 
+def test_an_event_has_the_setting_and_the_warning_in_its_advice(priced, tmp_path):
+    assert about(priced, "fusion_group", *CHAIN)["advice"].startswith(
+        'Set AUTOFUSE_FLAGS="--enable_autofuse=true". The'
+    )
+    (path := tmp_path / "unnamed.txt").write_bytes(dump_text(constant_chain("ab")))
+    event = about(findings(path), "constant_work", "a", "b")
+    assert event["advice"].startswith(f"{event['evidence']['warning']} Compute these once")
+    assert event["advice"] in flat(cannstream("advise", path).stdout)
+
+
 def test_bad_dumps_get_a_line_each_and_the_rest_is_reported(dump, folder, tmp_path):
     (tmp_path / "cut.txt").write_bytes(dump.read_bytes()[:900])
     result = cannstream("advise", tmp_path / "cut.txt", dump, tmp_path / "none.txt", folder)

@@ -3,10 +3,10 @@
 import pytest
 
 from cannstream.graphs.autofuse import findings
-from cannstream.graphs.autofuse.casts import disagreeing_edges
-from cannstream.graphs.autofuse.pipeline import autofuse
+from cannstream.graphs.autofuse.backend import autofuse
+from cannstream.graphs.autofuse.preparation import disagreeing_edges
 from cannstream.graphs.reading import read_dump
-from cannstream.graphs.schedule import traits_of
+from cannstream.graphs.schedule.traits import traits_of
 from support.compute_graphs import Builder
 from support.shared import SHARED, needs_shared
 

@@ -3,11 +3,9 @@
 import numpy as np
 import pytest
 
-from cannstream.graphs.autofuse.casts import insert_casts
-from cannstream.graphs.autofuse.folding import fold_constants
-from cannstream.graphs.autofuse.kernels import MAX_ELEMENTS, value_of
-from cannstream.graphs.autofuse.pipeline import autofuse, prepare
-from cannstream.graphs.autofuse.subexpressions import merge_common_subexpressions
+from cannstream.graphs.autofuse.backend import autofuse
+from cannstream.graphs.autofuse.folding import MAX_ELEMENTS, fold_constants, value_of
+from cannstream.graphs.autofuse.preparation import insert_casts, merge_common_subexpressions, prepare
 from cannstream.graphs.model import GraphError, TensorDesc
 from support.compute_graphs import Builder, snapshot, types
 

@@ -9,12 +9,16 @@ import numpy as np
 import pytest
 
 from cannstream.graphs.autofuse import contraction, findings
-from cannstream.graphs.autofuse.casts import insert_casts, remove_casts
+from cannstream.graphs.autofuse.backend import autofuse, fuse
 from cannstream.graphs.autofuse.folding import fold_constants
 from cannstream.graphs.autofuse.lowering import KIND_OF, PASSES
-from cannstream.graphs.autofuse.pipeline import autofuse, fuse, prepare
-from cannstream.graphs.autofuse.reshapes import repair_reshapes
-from cannstream.graphs.autofuse.subexpressions import merge_common_subexpressions
+from cannstream.graphs.autofuse.preparation import (
+    insert_casts,
+    merge_common_subexpressions,
+    prepare,
+    remove_casts,
+    repair_reshapes,
+)
 from cannstream.graphs.model import Graph, Node, Payload, Port, TensorDesc
 from support.compute_graphs import random_graph, run, snapshot
 

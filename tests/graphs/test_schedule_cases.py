@@ -4,7 +4,7 @@ import pytest
 
 from cannstream.graphs.model import TensorDesc
 from cannstream.graphs.schedule import layouts
-from cannstream.graphs.schedule.kernel import dense_strides, source_of, strides_of
+from cannstream.graphs.schedule.layouts import dense_strides, source_of, strides_of
 from cannstream.graphs.schedule.rewrites import make_unaligned, merge_broadcasts
 from cannstream.graphs.schedule.structure import full_load_reduces, has_norm_structure, schedule_order
 from support.kernels import Kernel, of_type, outline

@@ -8,12 +8,13 @@ from itertools import combinations, product
 import numpy as np
 
 from cannstream.graphs.model import TensorDesc
-from cannstream.graphs.schedule import describe, layouts, traits_of
-from cannstream.graphs.schedule.kernel import BUFFERS, REDUCES
+from cannstream.graphs.schedule import layouts
+from cannstream.graphs.schedule.layouts import BUFFERS, REDUCES
 from cannstream.graphs.schedule.lowering import lower
 from cannstream.graphs.schedule.parameters import reduce_axes_by_shape
 from cannstream.graphs.schedule.rewrites import make_unaligned, merge_broadcasts
 from cannstream.graphs.schedule.structure import full_load_reduces, has_norm_structure, schedule_order
+from cannstream.graphs.schedule.traits import describe, traits_of
 from support.fusion_groups import RandomGroup
 from support.kernels import Kernel, outline, run
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cannstream.graphs.schedule import describe, traits_of
+from cannstream.graphs.schedule.traits import describe, traits_of
 from support.fusion_groups import Group
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from cannstream.graphs.model import Graph, Node, Port
-from cannstream.graphs.schedule.kernel import dense_strides, strides_of, tensor_of
+from cannstream.graphs.schedule.layouts import dense_strides, strides_of, tensor_of
 
 ELEMENTWISE = {
     "Abs": np.abs,

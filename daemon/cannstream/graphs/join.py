@@ -5,9 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from cannstream.graphs.finding import Measured
-from cannstream.graphs.kinds import is_execute_graph, is_launched
+from cannstream.graphs.kinds import BRANCHING, LAUNCHES, is_execute_graph, is_launched
 from cannstream.graphs.model import Graph, Node
-from cannstream.graphs.motion.kernels import BRANCHING, LAUNCHES
 from cannstream.graphs.profile import DeviceProfile, Profile
 
 

@@ -1,6 +1,10 @@
-"""What operators of each type are, as far as several analyses need to know."""
+"""What operators and kernels of each type are, as far as several analyses need to know.
 
-from cannstream.graphs.model import Graph, Node
+In an execute graph, input i of a node is what the InnerData with `index` i gives in its subgraphs, and output i is
+input i of the subgraph's InnerNetOutput. Init's outputs reach Main and DeInit that way too, by edges in the root.
+"""
+
+from cannstream.graphs.model import Graph, Node, Port
 
 CONSTANTS = frozenset({"Const", "Constant"})
 VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp", "TemporaryVariable", "RefData"})
@@ -8,11 +12,34 @@ INPUTS = frozenset({"Data", "AippData", "ConstData", "InnerData", "PlaceHolder"}
 OUTPUTS = frozenset({"NetOutput", "InnerNetOutput", "End"})
 VIEWS = frozenset({"Reshape", "ExpandDims", "Squeeze", "Unsqueeze"})
 IFS = frozenset({"If", "_If", "StatelessIf"})
-CASES = frozenset({"Case"})
 WHILES = frozenset({"While", "_While", "StatelessWhile"})
 # By these stages, the compiler has folded and fused all that it will.
 BUILT_STAGES = frozenset({"Build", "PreRunAfterBuild", "ComputeGraphBeforeLowering"})
 _NEVER_LAUNCHED = CONSTANTS | VARIABLES | INPUTS | OUTPUTS | VIEWS | {"NoOp", "FileConstant"}
+
+# On a guarder, the input that it releases.
+RELEASED_INPUT = "ReleaseResourceIndex"
+ALLOCATIONS = frozenset(
+    {"AllocMemory", "AllocMemHbm", "AllocMemHost", "AllocBatchHbm"}
+    | {"AllocateFftsMem", "AllocateBatchFftsMems", "AllocFixedFeatureMemory"}
+)
+LAUNCHES = frozenset(
+    {
+        f"{kind}With{how}"
+        for kind in ("LaunchKernel", "LaunchMixKernel", "AtomicLaunchKernel")
+        for how in ("Handle", "Flag")
+    }
+    | {"AicpuLaunchTfKernel", "AicpuLaunchCCKernel", "StarsTaskLaunchKernel", "LaunchHcomKernel"}
+    | {"LaunchFFTSPlusTask", "LaunchFFTSPlusTaskNoCopy", "DavinciModelExecute"}
+    | {"ExecuteOpFunc", "ExecuteOpLaunch", "ExecuteCustomOp"}
+)
+BRANCHING = IFS | {"Case"}
+_FRAMED = BRANCHING | WHILES
+
+# The nodes that autofuse makes.
+FUSED = frozenset({"AscBackend", "FusedAscBackend", "AscBackendNoKernelOp"})
+# The compiler leaves a node with this attribute out of merging and folding, whatever its value.
+KEEP = "no_need_constant_folding"
 
 
 def is_constant(node: Node) -> bool:
@@ -27,3 +54,53 @@ def is_launched(node: Node) -> bool:
 
 def is_execute_graph(root: Graph) -> bool:
     return {"Init", "Main", "DeInit"} <= {node.type for node in root.nodes}
+
+
+def input_slot(node: Node, attr: str = "index") -> int | None:
+    """The input of its graph's owner that the node stands for, if the dump names one that exists."""
+    index, owner = node.attrs.get(attr), node.graph and node.graph.owner
+    return index if owner and isinstance(index, int) and 0 <= index < len(owner.inputs) else None
+
+
+def released_by(node: Node) -> Port | None:
+    """The value that a guarder releases. None for any other node."""
+    slot = node.attrs.get(RELEASED_INPUT)
+    return node.inputs[slot] if isinstance(slot, int) and 0 <= slot < len(node.inputs) else None
+
+
+def guarders_in(graph: Graph) -> dict[Port, list[Node]]:
+    guarders: dict[Port, list[Node]] = {}
+    for node in graph.nodes:
+        if value := released_by(node):
+            guarders.setdefault(value, []).append(node)
+    return guarders
+
+
+def inner_data_of(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.type == "InnerData"]
+
+
+def output_of(graph: Graph) -> Node | None:
+    return next((node for node in graph.nodes if node.type in OUTPUTS), None)
+
+
+def subgraphs_of(node: Node) -> list[Graph]:
+    return [graph for graph in node.subgraphs if graph is not None]
+
+
+def is_control_frame(graph: Graph) -> bool:
+    return graph.owner is not None and graph.owner.type in _FRAMED and graph.owner.subgraphs[0] is graph
+
+
+def loop_carried(node: Node) -> int:
+    """How many of its first inputs change from turn to turn: for a While, as many as it has outputs."""
+    if node.type not in WHILES:
+        return 0
+    # The descriptors may be missing, but the body returns as many.
+    returned = [len(output.inputs) for graph in subgraphs_of(node) if (output := output_of(graph))]
+    return max([len(node.output_tensors), *returned])
+
+
+def open_graphs(root: Graph) -> list[Graph]:
+    """The root and its subgraphs, but for the insides of fused nodes."""
+    return [graph for graph in root.graphs() if graph.owner is None or graph.owner.type not in FUSED]

@@ -305,6 +305,22 @@ class Graph:
         return graphs[self]
 
 
+class NameGenerator:
+    """Hands out names that no node has."""
+
+    def __init__(self, root: Graph) -> None:
+        self._taken = {node.name for node in root.all_nodes()}
+        self._count = 0
+
+    def fresh(self, prefix: str, suffix: str = "", limit: int | None = None) -> str:
+        while True:
+            name = f"{prefix}_{self._count}{suffix}"[:limit]
+            self._count += 1
+            if name not in self._taken:
+                self._taken.add(name)
+                return name
+
+
 def before_of(node: Node) -> list[Node]:
     """Its predecessors, but for the edge that closes an old-style loop."""
     return [before for before in node.predecessors() if not _is_back_edge(before, node)]

@@ -11,7 +11,7 @@ from cannstream.graphs.advisor import Advice
 from cannstream.graphs.finding import Finding
 from cannstream.graphs.join import ProfileMatch
 from cannstream.graphs.pricing import PricedFinding
-from cannstream.graphs.schedule import describe
+from cannstream.graphs.schedule.traits import describe
 from cannstream.graphs.wording import duration, shortened, size
 
 _FEW_NAMES = 4

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 
 from cannstream.events.text import counted
-from cannstream.graphs.autofuse.caveats import caveats
 from cannstream.graphs.autofuse.conversions import conversion_findings
-from cannstream.graphs.autofuse.editing import open_graphs
-from cannstream.graphs.autofuse.group_findings import group_findings, no_fusion
-from cannstream.graphs.autofuse.pipeline import is_single_op, prepare
+from cannstream.graphs.autofuse.group_findings import caveats_of, group_findings, no_fusion
+from cannstream.graphs.autofuse.preparation import is_single_op, prepare
 from cannstream.graphs.autofuse.savings import costs_a_launch, removal
 from cannstream.graphs.finding import Finding
+from cannstream.graphs.kinds import open_graphs
 from cannstream.graphs.model import Graph, Node
 
 
@@ -19,10 +18,10 @@ def findings(root: Graph, *, architecture: int = 2201, use_up: bool = False) -> 
     if is_single_op(root):
         advice = "It works on models that are compiled as a whole graph."
         return [no_fusion("single_op", "it skips single-op graphs, and this is one", advice), *conversions]
-    prepared, known_caveats = root if use_up else root.copy(), caveats(root)
+    prepared, caveats = root if use_up else root.copy(), caveats_of(root)
     merged = prepare(prepared, strict=False)
     reported = {name for finding in conversions for name in finding.nodes}
-    return [*group_findings(prepared, architecture, known_caveats), *conversions, *_repeats(merged, reported)]
+    return [*group_findings(prepared, architecture, caveats), *conversions, *_repeats(merged, reported)]
 
 
 def _repeats(merged: dict[Node, list[Node]], reported: set[str]) -> Iterator[Finding]:

@@ -1,10 +1,35 @@
-"""Replacing a fusion group by one AscBackend node, whose subgraph holds the members."""
+"""Carries fusion out: each group becomes one AscBackend node, whose subgraph holds the members."""
 
-from cannstream.graphs.autofuse.lowering import KIND_OF
-from cannstream.graphs.model import Graph, Node, Port
-from cannstream.graphs.names import NameGenerator
+from collections.abc import Iterable
+
+from cannstream.graphs.autofuse.grouping import group
+from cannstream.graphs.autofuse.lowering import ARCHITECTURES, KIND_OF
+from cannstream.graphs.autofuse.preparation import (
+    is_single_op,
+    prepare,
+    remove_casts,
+)
+from cannstream.graphs.kinds import open_graphs
+from cannstream.graphs.model import Graph, NameGenerator, Node, Port
 
 MAX_NAME = 140
+
+
+def fuse(root: Graph, *, architecture: int = 2201, passes: Iterable[str] = ()) -> list[Node]:
+    """Returns the new AscBackend nodes."""
+    limits, names, passes = ARCHITECTURES[architecture], NameGenerator(root), tuple(passes)
+    return [
+        replace_group(graph, members, names)
+        for graph in open_graphs(root)
+        for members in group(graph, limits, passes).groups()
+    ]
+
+
+def autofuse(root: Graph, *, enabled: bool = True, architecture: int = 2201, passes: Iterable[str] = ()) -> None:
+    if enabled and not is_single_op(root):
+        prepare(root)
+        fuse(root, architecture=architecture, passes=passes)
+        remove_casts(root)
 
 
 def replace_group(graph: Graph, members: list[Node], names: NameGenerator) -> Node:

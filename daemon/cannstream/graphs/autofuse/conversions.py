@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 
 from cannstream.events.text import counted
-from cannstream.graphs.autofuse.casts import is_marked
+from cannstream.graphs.autofuse.preparation import described, is_marked
 from cannstream.graphs.autofuse.savings import removal
-from cannstream.graphs.autofuse.subexpressions import described
 from cannstream.graphs.finding import Finding
 from cannstream.graphs.kinds import VIEWS
 from cannstream.graphs.model import Graph, Node, Port, TensorDesc

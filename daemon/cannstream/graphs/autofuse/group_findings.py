@@ -1,4 +1,4 @@
-"""Findings on fusion groups, or on there being none."""
+"""Findings on fusion groups, or on there being none, and what a reader must know before trusting them."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -6,15 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from cannstream.events.text import counted
-from cannstream.graphs.autofuse.casts import is_marked, remove_casts
-from cannstream.graphs.autofuse.editing import open_graphs
 from cannstream.graphs.autofuse.grouping import Grouping, group
 from cannstream.graphs.autofuse.lowering import ARCHITECTURES, PASS_OF, PASSES
+from cannstream.graphs.autofuse.preparation import is_beyond_repair, is_marked, remove_casts
 from cannstream.graphs.autofuse.savings import costs_a_launch, intermediates, launches_saved, sizes
 from cannstream.graphs.finding import Finding
-from cannstream.graphs.kinds import OUTPUTS
+from cannstream.graphs.kinds import FUSED, OUTPUTS, open_graphs
 from cannstream.graphs.model import Graph, Node
-from cannstream.graphs.schedule import traits_of
+from cannstream.graphs.schedule.traits import traits_of
+
+_DEVICE_LAYOUTS = ("NC1HWC0", "NDC1HWC0", "C1HWNCoC0", "FRACTAL_")
 
 
 def flags(passes: Iterable[str] = ()) -> str:
@@ -54,7 +55,7 @@ def _optional_passes(members: list[Node], grouping: Grouping) -> tuple[dict[str,
             return launches_saved(members)
         return sum(map(launches_saved, Grouping(members, off, grouping.limits, merge=grouping.merges).groups()))
 
-    needed = [name for name in PASSES if any(PASS_OF.get(node.type) == name for node in members)]
+    needed: list[str] = [name for name in PASSES if any(PASS_OF.get(node.type) == name for node in members)]
     without = saved_without(*needed)
     lost = {name: launches_saved(members) - (saved_without(name) if needed[1:] else without) for name in needed}
     return lost, without
@@ -137,3 +138,30 @@ def _nothing(kept_out: Counter[tuple[str, str]], architecture: int, caveats: dic
         advice.append(f"Left out: {'; '.join(f'{count} {name} ({why})' for (name, why), count in commonest[:3])}.")
     why = f"no two neighbouring operators can be lowered and fused on architecture {architecture}"
     return no_fusion("no_neighbours", why, " ".join([*advice, *caveats.values()]), **evidence)
+
+
+def caveats_of(root: Graph) -> dict[str, str]:
+    """A sentence for each caveat that applies to the dump."""
+    nodes, found = list(root.all_nodes()), {}
+    if any(node.type in FUSED for node in nodes):
+        found["already_fused"] = "Autofuse has already run on this graph, and may have refused what it left."
+    elif sign := _sign_of_later_stage(nodes):
+        found["later_stage"] = (
+            f"This dump is from a later stage than autofuse's input ({sign}); AfterPrecisionRefine shows what it sees."
+        )
+    if broken := next(filter(is_beyond_repair, nodes), None):
+        found["unknown_reshape"] = (
+            f"Reshape {broken.name} has no shape input and an unknown output shape, which autofuse rejects: "
+            "turning it on may fail the compilation."
+        )
+    return found
+
+
+def _sign_of_later_stage(nodes: list[Node]) -> str | None:
+    if any(key.startswith("tvm_magic") or key.endswith("_kernelname") for node in nodes for key in node.attrs):
+        return "its kernels are compiled"
+    if any(tensor.layout.startswith(_DEVICE_LAYOUTS) for node in nodes for tensor in node.output_tensors):
+        return "device formats are chosen"
+    if any(node.type == "PlaceHolder" and "parentOpType" in node.attrs for node in nodes):
+        return "it is one partition"
+    return None

@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from cannstream.graphs.autofuse.editing import FUSED, KEEP
-from cannstream.graphs.autofuse.kernels import value_of
-from cannstream.graphs.autofuse.reshapes import is_beyond_repair
-from cannstream.graphs.autofuse.subexpressions import HOST_KERNELS
-from cannstream.graphs.kinds import OUTPUTS, VIEWS, is_constant
+from cannstream.graphs.autofuse.folding import value_of
+from cannstream.graphs.autofuse.preparation import HOST_KERNELS, is_beyond_repair
+from cannstream.graphs.kinds import FUSED, KEEP, OUTPUTS, VIEWS, is_constant
 from cannstream.graphs.model import Node, Port
 
 LoweringKind = Literal[

@@ -3,8 +3,8 @@
 from collections import Counter
 from math import prod
 
-from cannstream.graphs.autofuse.casts import is_marked
 from cannstream.graphs.autofuse.lowering import KIND_OF, Limits, LoweringKind, loads_of
+from cannstream.graphs.autofuse.preparation import is_marked
 from cannstream.graphs.model import Node, Port
 
 Shape = tuple[int, ...]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from cannstream.graphs.autofuse.casts import is_marked
+from cannstream.graphs.autofuse.preparation import is_marked
 from cannstream.graphs.finding import Finding
 from cannstream.graphs.kinds import is_launched
 from cannstream.graphs.model import Node, Port

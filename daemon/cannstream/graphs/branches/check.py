@@ -8,11 +8,17 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from cannstream.graphs.branches.frame import frame_problem, starts_with_frame
-from cannstream.graphs.branches.rules import GUARDED_OUTSIDE, GUARDER_TYPE, label, sources_conflict
+from cannstream.graphs.branches.rules import (
+    GUARDED_OUTSIDE,
+    GUARDER_TYPE,
+    frame_problem,
+    label,
+    sources_conflict,
+    starts_with_frame,
+)
 from cannstream.graphs.finding import Finding
+from cannstream.graphs.kinds import BRANCHING, guarders_in, input_slot, output_of
 from cannstream.graphs.model import Graph, Node, Port
-from cannstream.graphs.motion.kernels import BRANCHING, guarders_in, input_slot, output_of
 
 _FAULTS = {
     "wrong_frame": "has a control frame that does not fit its branches",

@@ -6,9 +6,8 @@ from typing import Any
 
 from cannstream.graphs.branches.rules import label
 from cannstream.graphs.finding import Finding, Measured
-from cannstream.graphs.kinds import WHILES, is_execute_graph, is_launched
+from cannstream.graphs.kinds import BRANCHING, LAUNCHES, WHILES, is_execute_graph, is_launched, subgraphs_of
 from cannstream.graphs.model import Graph, Node
-from cannstream.graphs.motion.kernels import BRANCHING, LAUNCHES, subgraphs_of
 
 
 @dataclass(slots=True)

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cannstream.graphs.branches.frame import control_frame
-from cannstream.graphs.branches.rules import GUARDED_OUTSIDE, GUARDER_TYPE, label, sources_conflict
-from cannstream.graphs.kinds import IFS, OUTPUTS
-from cannstream.graphs.model import Graph, GraphError, Node, Port, TensorDesc
-from cannstream.graphs.motion.kernels import (
+from cannstream.graphs.branches.rules import GUARDED_OUTSIDE, GUARDER_TYPE, control_frame, label, sources_conflict
+from cannstream.graphs.kinds import (
     BRANCHING,
+    IFS,
+    OUTPUTS,
     RELEASED_INPUT,
     guarders_in,
     inner_data_of,
@@ -17,7 +16,7 @@ from cannstream.graphs.motion.kernels import (
     output_of,
     subgraphs_of,
 )
-from cannstream.graphs.names import NameGenerator
+from cannstream.graphs.model import Graph, GraphError, NameGenerator, Node, Port, TensorDesc
 
 # On a tensor: "host", "device", "following" (host memory right behind its header) or "unknown".
 PLACEMENT = "placement"

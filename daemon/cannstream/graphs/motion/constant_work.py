@@ -3,11 +3,19 @@
 from collections import Counter
 
 from cannstream.graphs.finding import Finding
-from cannstream.graphs.kinds import BUILT_STAGES, INPUTS, OUTPUTS, VIEWS, is_constant, is_launched
+from cannstream.graphs.kinds import (
+    BRANCHING,
+    BUILT_STAGES,
+    INPUTS,
+    OUTPUTS,
+    VIEWS,
+    input_slot,
+    is_constant,
+    is_launched,
+)
 from cannstream.graphs.model import Graph, Node
 from cannstream.graphs.motion.collect import collect
 from cannstream.graphs.motion.effects import has_effects, written_slots
-from cannstream.graphs.motion.kernels import BRANCHING, input_slot
 
 # Their subgraphs get their inputs unchanged, which a loop's do not.
 _CALLS = BRANCHING | {"PartitionedCall", "StatefulPartitionedCall"}

@@ -4,9 +4,8 @@ from collections import Counter
 
 from cannstream.events.text import counted
 from cannstream.graphs.finding import Finding
-from cannstream.graphs.kinds import CONSTANTS
+from cannstream.graphs.kinds import CONSTANTS, LAUNCHES
 from cannstream.graphs.model import Graph
-from cannstream.graphs.motion.kernels import LAUNCHES
 from cannstream.graphs.motion.move import move_constants
 from cannstream.graphs.motion.selection import PinnedKernel, Reason, Selection
 

@@ -1,9 +1,8 @@
 """Constant expression motion: what Main computes from constants alone goes to Init, and its guarders to DeInit."""
 
-from cannstream.graphs.kinds import CONSTANTS
-from cannstream.graphs.model import Graph, Node, Port, TensorDesc
-from cannstream.graphs.motion.kernels import (
+from cannstream.graphs.kinds import (
     BRANCHING,
+    CONSTANTS,
     inner_data_of,
     input_slot,
     is_control_frame,
@@ -12,8 +11,8 @@ from cannstream.graphs.motion.kernels import (
     released_by,
     subgraphs_of,
 )
+from cannstream.graphs.model import Graph, NameGenerator, Node, Port, TensorDesc
 from cannstream.graphs.motion.selection import TWIN_TYPES, Selection, select
-from cannstream.graphs.names import NameGenerator
 
 
 def move_constants(root: Graph) -> Selection:

@@ -4,10 +4,9 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from cannstream.graphs.kinds import CONSTANTS, OUTPUTS
+from cannstream.graphs.kinds import ALLOCATIONS, CONSTANTS, OUTPUTS, released_by
 from cannstream.graphs.model import Graph, Node
 from cannstream.graphs.motion.collect import collect
-from cannstream.graphs.motion.kernels import ALLOCATIONS, released_by
 
 # An allocator's type in Main, and that of its twin in Init.
 TWIN_TYPES = {"CreateHostL2Allocator": "CreateHostL2Allocator", "SelectL2Allocator": "CreateInitL2Allocator"}

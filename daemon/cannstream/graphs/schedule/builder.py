@@ -6,8 +6,15 @@ from math import prod
 from typing import Any, NamedTuple
 
 from cannstream.graphs.model import Graph, Node, Port
-from cannstream.graphs.schedule.kernel import UNRANKED, Repeats, Strides, dense_strides, plain, tensor_of
-from cannstream.graphs.schedule.layouts import differing_axes
+from cannstream.graphs.schedule.layouts import (
+    UNRANKED,
+    Repeats,
+    Strides,
+    dense_strides,
+    differing_axes,
+    plain,
+    tensor_of,
+)
 from cannstream.graphs.schedule.parameters import without_ones
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from cannstream.graphs.kinds import is_constant
 from cannstream.graphs.model import Node, Payload, TensorDesc
-from cannstream.graphs.schedule.kernel import UNRANKED, Repeats, plain
+from cannstream.graphs.schedule.layouts import UNRANKED, Repeats, plain
 
 _INTEGERS: dict[str, np.dtype[np.integer]] = {"INT32": np.dtype("<i4"), "INT64": np.dtype("<i8")}
 

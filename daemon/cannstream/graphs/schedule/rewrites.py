@@ -3,8 +3,14 @@
 from math import gcd
 
 from cannstream.graphs.model import Graph, Node, Port
-from cannstream.graphs.schedule.kernel import dense_strides, source_of, tensor_of
-from cannstream.graphs.schedule.layouts import BLOCK_BITS, broadcast_pattern, is_tail_aligned
+from cannstream.graphs.schedule.layouts import (
+    BLOCK_BITS,
+    broadcast_pattern,
+    dense_strides,
+    is_tail_aligned,
+    source_of,
+    tensor_of,
+)
 
 
 def broadcast_chain(last: Node) -> list[Node]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from cannstream.graphs.model import Graph, Node
-from cannstream.graphs.schedule.kernel import BUFFERS, REDUCES
+from cannstream.graphs.schedule.layouts import BUFFERS, REDUCES
 
 
 def full_load_reduces(kernel: Graph) -> set[Node]:

@@ -1,12 +1,19 @@
-"""A group's traits, as JSON values."""
+"""A group's traits, as JSON values and in words."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cannstream.graphs.model import Graph, Node
 from cannstream.graphs.schedule import layouts, rewrites, structure
-from cannstream.graphs.schedule.kernel import BUFFERS, REDUCES, plain, source_of, strides_of
+from cannstream.graphs.schedule.layouts import BUFFERS, REDUCES, plain, source_of, strides_of
 from cannstream.graphs.schedule.lowering import lower
+
+_LOADS = {True: "contiguous loads", False: "strided loads", None: "contiguity unknown"}
+_TAILS = {True: "aligned tail", False: "unaligned tail", None: "tail alignment unknown"}
+_PATTERNS = {"contiguous": "contiguous", "alternating": "alternating", "neither": "scattered"}
+_REDUCES = {True: "last-axis reduce", False: "outer-axis reduce", None: "reduce on unknown axes"}
+_FULL_LOADS = {True: " needing a full load", False: "", None: " that may need a full load"}
 
 
 def traits_of(members: Sequence[Node]) -> dict[str, Any]:
@@ -93,3 +100,20 @@ def _order(kernel: Graph, members: Sequence[Node]) -> list[str]:
     for member in members:
         places[member] = max([ends.get(member.name, -1), *(places.get(other, -1) for other in member.producers())])
     return [member.name for member in sorted(members, key=places.__getitem__)]
+
+
+def describe(traits: Mapping[str, Any]) -> list[str]:
+    """No operator's name appears in the phrases."""
+    phrases = [_LOADS[traits["contiguous"]], _TAILS[traits["tail_aligned"]]]
+    phrases += [f"{_PATTERNS[each['pattern']]} broadcast" for each in traits["broadcasts"]]
+    if not traits["broadcasts_complete"]:
+        phrases.append("further broadcasts unknown" if traits["broadcasts"] else "broadcasts unknown")
+    if traits["remove_pads"]:
+        phrases.append(f"unaligned variant with {traits['remove_pads']} RemovePad")
+    phrases += [_REDUCES[each["last_axis"]] + _FULL_LOADS[each["full_load"]] for each in traits["reduces"]]
+    if traits["norm_structure"]:
+        phrases.append("norm structure")
+    for each in traits["concats"]:
+        axis = "an unknown axis" if each["axis"] is None else f"axis {each['axis']}"
+        phrases.append("first-axis concat" if each["first_axis"] else f"concat on {axis}")
+    return [phrase if count == 1 else f"{phrase} ({count} times)" for phrase, count in Counter(phrases).items()]

@@ -5,8 +5,7 @@ from types import EllipsisType
 
 from cannstream.graphs.model import Node
 from cannstream.graphs.schedule.builder import BufferView, KernelBuilder
-from cannstream.graphs.schedule.kernel import UNRANKED, Repeats, plain
-from cannstream.graphs.schedule.layouts import differing_axes
+from cannstream.graphs.schedule.layouts import UNRANKED, Repeats, differing_axes, plain
 from cannstream.graphs.schedule.parameters import axes_within, declared_shape, integers, permutation_by_shape
 
 # As in NumPy's basic indexing.
