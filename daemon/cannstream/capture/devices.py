@@ -13,6 +13,8 @@ _NAME = re.compile(r"device_(0|[1-9][0-9]{0,2})")
 
 @dataclass(frozen=True, slots=True)
 class DeviceInfo:
+    """Holds what a device's control files say of its clock and its cores."""
+
     anchor_stamp: int
     anchor_monotonic_ns: int
     tick_ns: float

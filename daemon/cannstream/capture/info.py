@@ -53,6 +53,8 @@ class Clock:
 
 @dataclass(frozen=True, slots=True)
 class CaptureInfo:
+    """Holds what a capture's control files say of it. What they leave out or garble is None."""
+
     hostname: str | None
     pid: int | None
     process: str | None
@@ -94,7 +96,7 @@ def read_info(host: Folder) -> CaptureInfo:
     if not (0 <= anchor_stamp < 2**63 and monotonic_ns < 2**61):
         raise CaptureError("host/host_start.log has a clock anchor out of range")
     sample = read_object(host, "sample.json")
-    level = re.fullmatch(r"l(?:evel)?(\d)", str(sample.get("profLevel") or sample.get("prof_level")).lower())
+    level = re.fullmatch(r"l(?:evel)?(\d)", _scalar(sample.get("profLevel") or sample.get("prof_level")).lower())
     return CaptureInfo(
         hostname=_text(info.get("hostname")),
         pid=number_in(info.get("pid")),
@@ -155,7 +157,7 @@ def max_stamp(anchor_stamp: int, tick_ns: float) -> int:
 
 def _megahertz(info: dict[str, Any]) -> float | None:
     try:
-        written = str(info["CPU"][-1]["Frequency"]).strip()
+        written = _scalar(info["CPU"][-1]["Frequency"]).strip()
         megahertz = float(written) if written else None
     except (LookupError, TypeError, ValueError):
         raise CaptureError("host/info.json has no readable CPU Frequency") from None
@@ -190,8 +192,13 @@ def _object(data: bytes | None) -> dict[str, Any]:
 
 def number_in(value: object) -> int | None:
     """Numbers are often written as strings, and as "NA" or -1 for none."""
-    digits = re.fullmatch(r"\s*([0-9]{1,18})\s*", str(value))
+    digits = re.fullmatch(r"\s*([0-9]{1,18})\s*", _scalar(value))
     return int(digits[1]) if digits else None
+
+
+def _scalar(value: object) -> str:
+    """A JSON value as text. Lists and objects are not spelled out, since they can nest deeper than Python recurses."""
+    return type(value).__name__ if isinstance(value, list | dict) else str(value)
 
 
 def _text(value: object) -> str | None:

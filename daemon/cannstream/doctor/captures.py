@@ -17,7 +17,8 @@ from cannstream.capture.slices import list_slices
 from cannstream.doctor import access
 from cannstream.doctor.result import Grade, Result, some
 from cannstream.engine.options import EventOptions
-from cannstream.service.ownership import ownership
+from cannstream.errors import describe
+from cannstream.service.ownership import Ownership, ownership
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ class _Inventory:
     """What a search found: captures that can be read, paths that cannot, and folders that give no events."""
 
     readable: dict[Location, CaptureInfo] = field(default_factory=dict)
+    owners: dict[Location, Ownership] = field(default_factory=dict)
     refused: dict[Path, OSError] = field(default_factory=dict)
     unusable: list[str] = field(default_factory=list)
 
@@ -49,7 +51,7 @@ def check_captures(watch: Sequence[Path], options: EventOptions) -> Iterator[Res
     yield from _failures(found)
     if found.readable:
         yield from _contents(found.readable, options)
-        yield from _labels(found.readable, options)
+        yield from _labels(found.owners, options)
     elif not (found.refused or found.unusable):
         fix = "if a job is running, switch its profiling on, with its output under a watched folder (docs/profiling.md)"
         yield Result(Grade.WARN, "captures", "none yet", fix)
@@ -76,15 +78,17 @@ def _search(root: Path, options: EventOptions, found: _Inventory) -> None:
                 # The finder keeps only the words.
                 Folder.open(root, *location.parts).close()
                 raise CaptureError(problem)
-            found.readable[location] = _examine(location, options)
-        except CaptureError as error:
-            found.unusable.append(f"{location.path}: {error}")
+            info = _examine(location, options)
+            found.owners[location] = ownership(location, info, options)
+            found.readable[location] = info
         except _UnreadableFile as refused:
             found.refused[refused.path] = refused.error
         except FileNotFoundError:
             log.debug("%s went away", location.path)
         except OSError as error:
             found.refused[location.path] = error
+        except Exception as error:
+            found.unusable.append(f"{location.path}: {describe(error)}")
 
 
 @dataclass
@@ -163,12 +167,11 @@ def _contents(captures: dict[Location, CaptureInfo], options: EventOptions) -> I
         yield Result(Grade.WARN, "captures", text, fix, some(hosts_only))
 
 
-def _labels(captures: dict[Location, CaptureInfo], options: EventOptions) -> Iterator[Result]:
+def _labels(owners: dict[Location, Ownership], options: EventOptions) -> Iterator[Result]:
     sound: list[str] = []
     faulty: list[str] = []
     jobless: list[str] = []
-    for location, info in captures.items():
-        owner = ownership(location, info, options)
+    for location, owner in owners.items():
         labels = options.labels | owner.labels
         pairs = " ".join(f"{name}={value}" for name, value in sorted(labels.items()))
         line = "; ".join([f"{location.path}: {pairs or 'no labels'}", *some(owner.problems)])
