@@ -184,7 +184,6 @@ def test_every_figure_of_the_pipeline_and_the_sink_is_exported():
         "bytes_read": "read_bytes_total",
         "revisions": "event_revisions_total",
         "retractions": "event_retractions_total",
-        "captures": "captures",
         "sink_pending_bytes": "sink_pending_bytes",
     }
     for prefix, figures in (("", totals), ("sink_", sink)):

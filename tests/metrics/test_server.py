@@ -11,6 +11,7 @@ from cannstream.metrics.progress import HealthState, Totals
 from cannstream.metrics.registry import Metrics
 from cannstream.metrics.server import MAX_CONNECTIONS, serve
 from cannstream.sinks.base import SinkStats
+from cannstream.time_source import SYSTEM_TIME
 from support.scrapes import value
 
 
@@ -58,7 +59,7 @@ def test_a_daemon_that_stops_turning_fails_both_checks(daemon, age, status):
 
 
 def test_a_daemon_that_never_turns_is_not_alive_for_ever(daemon, monkeypatch):
-    monkeypatch.setattr("cannstream.metrics.health.time", SimpleNamespace(monotonic=lambda: time.monotonic() + 61))
+    monkeypatch.setattr(SYSTEM_TIME, "monotonic", lambda: time.monotonic() + 61)
     status, body = get(daemon.port, "/healthz")
     assert (status, body[:8]) == (503, b"stalled:")
 

@@ -15,6 +15,7 @@ from cannstream.service.session import Session
 from cannstream.sinks.base import SinkStats
 from cannstream.state.checkpoint import Checkpoint
 from cannstream.state.revisions import Revisions
+from cannstream.time_source import SYSTEM_TIME
 
 T = Origin().stamp
 
@@ -35,11 +36,11 @@ class FullSink:
 def session(folder, name, delivery, semaphore):
     with CaptureWriter(folder / name) as capture:
         capture.add(r.task_track(T + 1, r.TaskType.KERNEL_AIVEC, 0))
-    host = Location(folder, (name,)).open_host()
-    info = read_info(host)
     metrics = Metrics(delivery.totals, SinkStats(), {}).open_capture(name, name)
-    saved, options = Checkpoint.first(name, info, read_clock(host, info)), DaemonOptions((folder,), folder)
-    opened = Session(host, info, saved, delivery, metrics, options, semaphore)
+    with Location(folder, (name,)).open_host() as host:
+        info = read_info(host)
+        saved, options = Checkpoint.first(name, info, read_clock(host, info)), DaemonOptions((folder,), folder)
+        opened = Session(host, info, saved, delivery, metrics, options, semaphore, SYSTEM_TIME)
     opened.draining = True
     return opened
 

@@ -2,12 +2,13 @@
 
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgpack
 import pytest
 
 from cannstream.events.table import DEFAULT_TYPES
-from cannstream.state import checkpoint, revisions
+from cannstream.state import checkpoint
 from cannstream.state.checkpoint import CheckpointError
 from cannstream.state.revisions import Revisions
 from support.engine import Live, replayed
@@ -71,11 +72,11 @@ def test_every_cut_and_flipped_bit_is_noticed():
                 checkpoint.load(damaged)
 
 
-def test_revisions_rise_across_restarts_whatever_the_clock_does(monkeypatch):
+def test_revisions_rise_across_restarts_whatever_the_clock_does():
     rng, now, leases, last = random.Random(1), [10**15], [0], 0
-    monkeypatch.setattr(revisions, "_now_us", lambda: now[0])
+    time = SimpleNamespace(unix_ns=lambda: now[0] * 1000)
     for _ in range(200):
-        source = Revisions(leases[-1], leases.append)
+        source = Revisions(leases[-1], leases.append, time)
         for _ in range(rng.randrange(2000)):
             now[0] += rng.choice([0, 0, 5, 10**6, -(10**7)])
             assert last < (last := source.next())

@@ -14,6 +14,8 @@ _STATS_AT_ONCE = 64
 
 @dataclass(frozen=True, slots=True)
 class Location:
+    """Names a folder by the watched root and the steps from there, none of which may be a link."""
+
     root: Path
     parts: tuple[str, ...]
 
@@ -37,7 +39,7 @@ class _Seen:
     is_capture: bool = False
     children: dict[str, "_Seen"] = field(default_factory=dict)
     # The children that may change while this folder does not: all but the captures.
-    restless: list[str] = field(default_factory=list)
+    to_poll: list[str] = field(default_factory=list)
 
 
 class Finder:
@@ -59,12 +61,13 @@ class Finder:
         while pending:
             parts, path, seen = pending.pop()
             if self._refresh(parts, path, seen):
-                seen.restless = list(seen.children)
-            names, seen.restless = seen.restless, [n for n in seen.restless if not _at_rest(seen.children[n])]
+                seen.to_poll = list(seen.children)
+            names = seen.to_poll
+            seen.to_poll = [name for name in names if not _is_settled_capture(seen.children[name])]
             for number, name in enumerate(names, 1):
                 child = seen.children[name]
                 # Thousands of folders that each hold a finished capture must cost no more than their `stat`.
-                if child.restless or not _is_unchanged(f"{path}/{name}", child):
+                if child.to_poll or not _is_unchanged(f"{path}/{name}", child):
                     pending.append(((*parts, name), f"{path}/{name}", child))
                 if not number % _STATS_AT_ONCE:
                     yield
@@ -85,9 +88,9 @@ class Finder:
                 with Folder.open(self.root, *parts) as folder:
                     names = folder.subfolders()
                     is_capture = "host" in names and _is_host(folder)
-        except OSError as error:
+        except Exception as error:
             vanished = bool(parts) and isinstance(error, FileNotFoundError | NotADirectoryError)
-            names, problem = [], None if vanished else error.strerror
+            names, problem = [], None if vanished else getattr(error, "strerror", None) or repr(error)
         settled = version and not problem and is_settled(version[1])
         seen.version = version if settled and (is_capture or "host" not in names) else None
         seen.is_capture = is_capture
@@ -130,7 +133,7 @@ def _is_unchanged(path: str, seen: _Seen) -> bool:
     return seen.version == (status.st_ino, status.st_ctime_ns)
 
 
-def _at_rest(seen: _Seen) -> bool:
+def _is_settled_capture(seen: _Seen) -> bool:
     return seen.is_capture and seen.version is not None
 
 

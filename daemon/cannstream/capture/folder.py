@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 # O_PATH names a file without opening it, so a FIFO or device is turned down before it can do anything.
-_LOOK = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
+_NAME_ONLY = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
 _ENTER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 _RECENT_NS = 50_000_000
 
@@ -87,7 +87,7 @@ class Folder:
 
     def read(self, name: str, size: int, offset: int = 0) -> bytes:
         """Up to `size` bytes. Anything but a plain file counts as not found."""
-        handle = os.open(name, _LOOK, dir_fd=self._descriptor)
+        handle = os.open(name, _NAME_ONLY, dir_fd=self._descriptor)
         try:
             if not stat.S_ISREG(os.fstat(handle).st_mode):
                 raise FileNotFoundError(errno.ENOENT, "not a plain file", name)

@@ -120,7 +120,7 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
         asyncio.get_running_loop().call_later(values["seconds"], stop_job.set)
 
     def all_read() -> bool:
-        return daemon.totals.captures["finished"] == ranks
+        return daemon.watchlist.count_by_state()["finished"] == ranks
 
     async def run_job() -> None:
         try:

@@ -2,12 +2,11 @@
 
 import logging
 import zlib
-from contextlib import suppress
 
 import orjson
 
 from cannstream.capture.info import CaptureInfo, Clock
-from cannstream.capture.losses import Loss
+from cannstream.capture.losses import GONE_BEFORE_ITS_END, Loss
 from cannstream.engine.event_writer import EventWriter
 from cannstream.events.table import Fields, present
 
@@ -36,18 +35,18 @@ class CaptureLifecycle:
             level=info.level,
             clock="estimated" if clock.estimated else "recorded",
         )
-        if self._say("began", "began", clock.anchor_ns, fields) and clock.estimated:
+        if self._announce("began", "began", clock.anchor_ns, fields) and clock.estimated:
             log.warning("%s has no start_info, so its times are estimated", self._name)
 
     def ended(self, time_ns: int, *, clean: bool) -> None:
-        self._say("ended", "ended", time_ns, {"clean": clean})
+        self._announce("ended", "ended", time_ns, {"clean": clean})
 
     def lost(self, loss: Loss, clock: Clock) -> None:
         first_ns, end_ns = map(clock.at, loss.stamps) if loss.stamps else (clock.anchor_ns, None)
-        suffix = f"lost-{loss.reason}-{loss.subject}"
+        suffix = _suffix(loss)
         is_new = suffix not in self.announced
         fields = present(reason=loss.reason, detail=loss.detail, file=loss.file, bytes=loss.bytes, end_ns=end_ns)
-        if not self._say(suffix, "lost", first_ns, fields):
+        if not self._announce(suffix, "lost", first_ns, fields):
             return
         self._writer.totals.losses[loss.reason] += is_new
         self._writer.totals.lost_bytes[loss.reason] += loss.new_bytes
@@ -67,15 +66,20 @@ class CaptureLifecycle:
             if not suffix.endswith(REWRITTEN):
                 self._withdraw(suffix, clock)
 
+    def withdraw_disappearance(self, clock: Clock) -> None:
+        """The capture is back. A tombstone is written ahead of its `lost` and `ended`, so it may not list them."""
+        self.announced.update({_suffix(GONE_BEFORE_ITS_END): 0, "ended": 0})
+        self.withdraw_losses(clock)
+        self.withdraw_end(clock)
+
     def _losses(self) -> list[str]:
         return [suffix for suffix in self.announced if suffix.startswith("lost-")]
 
     def _withdraw(self, suffix: str, clock: Clock) -> None:
-        with suppress(KeyError):
-            del self.announced[suffix]
+        if self.announced.pop(suffix, None) is not None:
             self._writer.announce(suffix, {"time_ns": clock.anchor_ns, "retracted": True})
 
-    def _say(self, suffix: str, state: str, time_ns: int, more: Fields) -> bool:
+    def _announce(self, suffix: str, state: str, time_ns: int, more: Fields) -> bool:
         fields = {"time_ns": time_ns, "state": state, "capture_id": self._capture_id} | more
         checksum, before = zlib.crc32(orjson.dumps(fields)), self.announced.get(suffix)
         if checksum == before:
@@ -83,3 +87,7 @@ class CaptureLifecycle:
         self._writer.announce(suffix, fields, again=before is not None)
         self.announced[suffix] = checksum
         return True
+
+
+def _suffix(loss: Loss) -> str:
+    return f"lost-{loss.reason}-{loss.subject}"

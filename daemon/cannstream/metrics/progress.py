@@ -24,8 +24,6 @@ class Totals:
     # Times that a capture or folder could not be read, and that a checkpoint could not be loaded or saved.
     capture_errors: int = 0
     checkpoint_errors: int = 0
-    # Captures now in each state: `open`, `waiting`, `finished` or `unreadable`.
-    captures: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ The pipeline calls in from the event loop's thread, and scrapes come from others
 import threading
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from itertools import accumulate
 from typing import NamedTuple
@@ -90,6 +90,8 @@ class Metrics(Collector):
         self._crowded_out: dict[str, CaptureMetrics] = {}
         self._publish_counts = [0] * (len(PUBLISH_BUCKETS) + 1)
         self._publish_seconds = 0.0
+        # Set by the daemon: how many captures are in each state.
+        self.count_captures: Callable[[], Counter[str]] = Counter
         # Set by the server.
         self.health: Health | None = None
         self.registry = CollectorRegistry(auto_describe=True)
@@ -181,7 +183,7 @@ class Metrics(Collector):
     def _daemon_samples(self) -> Iterator[Sample]:
         totals, sink = self._totals, self._sink_stats
         for spec, counts, always in (
-            (catalog.CAPTURES, totals.captures, CAPTURE_STATES),
+            (catalog.CAPTURES, self.count_captures(), CAPTURE_STATES),
             (catalog.RECORDS, totals.records, ()),
             (catalog.ORPHANS, totals.orphans, ()),
             (catalog.EVENTS, totals.events, EVENT_TYPES),

@@ -29,7 +29,7 @@ def allow_many_folders() -> None:
 
 
 def release() -> None:
-    """WorkerAssignment free memory back, once there is no work."""
+    """Give free memory back, once there is no work."""
     gc.collect()
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):

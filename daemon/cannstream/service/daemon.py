@@ -2,36 +2,38 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from cannstream.capture.discovery import Finder, Location, outermost
+from cannstream.capture.discovery import Finder, outermost
 from cannstream.engine.event_writer import Delivery
 from cannstream.engine.options import EventOptions
-from cannstream.errors import CommandError
 from cannstream.metrics.progress import HealthState, Totals
 from cannstream.metrics.registry import Metrics
 from cannstream.service import allocation
-from cannstream.service.assignment import Assignment
+from cannstream.service.assignment import SOLE_WORKER, Assignment
 from cannstream.service.options import DaemonOptions
 from cannstream.service.session import Session
 from cannstream.service.watchlist import Watchlist
 from cannstream.sinks.base import Sink
 from cannstream.state.folder import StateFolder
 from cannstream.state.saver import CheckpointSaver
+from cannstream.time_source import SYSTEM_TIME, TimeSource
 
 log = logging.getLogger(__name__)
 
-_CHORE_SECONDS = 0.02
-_TIDY_SECONDS = 0.5
+# How long searching, or polling closed captures, may keep the open ones waiting.
+_TIME_SLICE_SECONDS = 0.02
+_HOUSEKEEPING_SECONDS = 0.5
 _SEARCH_SECONDS = 0.2
 # A large tree is searched less often, so that searching takes little of a core, but not so seldom that slices age out.
-_SEARCH_SHARE = 0.002
+_SEARCH_CPU_FRACTION = 0.002
 _LONGEST_SEARCH_PAUSE = 5.0
 
 
 class Daemon:
+    """Follows every capture under the watched folders that its `assignment` gives it, until it is stopped."""
+
     def __init__(
         self,
         options: DaemonOptions,
@@ -39,152 +41,129 @@ class Daemon:
         sink: Sink,
         *,
         state: StateFolder,
-        share: Assignment | None = None,
+        assignment: Assignment = SOLE_WORKER,
+        time: TimeSource = SYSTEM_TIME,
     ) -> None:
-        self._share = share = share or Assignment()
+        self._options, self._sink, self._state, self._assignment, self._time = options, sink, state, assignment, time
         self.totals, self.health_state = Totals(), HealthState()
         self.metrics = Metrics(self.totals, sink.stats, events.labels)
-        self._options, self._sink, self._state = options, sink, state
-        self._saver = CheckpointSaver(state, sink, self.totals, self.health_state)
-        delivery = Delivery(events, sink, self.totals, state.revisions())
-        self._watchlist = Watchlist(
-            options, delivery, self.metrics, self._saver, state.keys() if share.leads else [], share=share
-        )
+        self._saver = CheckpointSaver(state, sink, self.totals)
+        delivery = Delivery(events, sink, self.totals, state.revisions(time))
+        self.watchlist = Watchlist(options, delivery, self.metrics, self._saver, state.keys(), assignment, time)
         self._finders = [Finder(root) for root in outermost(options.watch)]
-        self._unreadable: dict[Location, str] = {}
         self._searching: Iterator[None] | None = None
-        self._search_cost = self._next_search = self._next_tidy = 0.0
+        self._search_cost = self._next_search = self._next_housekeeping = 0.0
         self._saving: asyncio.Task[None] | None = None
-        self._read_at_release = 0
-        self._tidied_when_quiet = False
+        self._has_memory_to_release = self._was_idle_at_housekeeping = False
+        self.metrics.count_captures = self.watchlist.count_by_state
         sink.on_acknowledged = self.metrics.observe_publish
 
     async def run(self, stop: asyncio.Event) -> bool:
         """Returns whether the sink acknowledged everything before the stop."""
+        stopping = asyncio.create_task(stop.wait())
         try:
-            self._check_roots()
             allocation.tune()
             allocation.allow_many_folders()
             await self._sink.start()
-            if self._share.leads:
+            if self._assignment.leads:
                 log.info("watching %s", ", ".join(str(finder.root) for finder in self._finders))
-            stopping = asyncio.create_task(stop.wait())
-            try:
-                while not stop.is_set():
-                    await self._turn()
-                    await self._rest(stopping)
-            finally:
-                stopping.cancel()
+            while not stop.is_set():
+                await self._turn()
+                await self._wait_for_work(stopping)
             return await self._drain()
         finally:
+            stopping.cancel()
             if self._saving:
                 self._saving.cancel()
             await self._sink.close()
             self._state.close()
 
-    def _check_roots(self) -> None:
-        for finder in self._finders:
-            next(finder.search())
-            if problem := finder.problems.get(Location(finder.root, ())):
-                raise CommandError(f"cannot watch {finder.root}: {problem}")
-
     async def _turn(self) -> None:
-        now = self.health_state.last_turn = time.monotonic()
+        now = self.health_state.last_turn = self._time.monotonic()
         if now >= self._next_search:
             self._search()
-        self._watchlist.look(_CHORE_SECONDS)
-        tidying = now >= self._next_tidy
-        entries = [(entry.session, entry) for entry in self._watchlist.open.values() if entry.session]
+        self.watchlist.poll(_TIME_SLICE_SECONDS)
+        housekeeping_is_due = now >= self._next_housekeeping
         # Longest unserved first, so that a sink that is often full still takes from every capture.
-        for session, entry in sorted(entries, key=lambda pair: pair[0].last_served):
-            if self._sink.full and tidying:
-                self._watchlist.serve(entry, Session.keep_reading)
-            elif not self._sink.full and session.due <= time.monotonic():
-                self._watchlist.serve(entry, Session.turn)
+        for capture, session in sorted(self.watchlist.sessions.items(), key=lambda pair: pair[1].last_served):
+            if self._sink.full and housekeeping_is_due:
+                self.watchlist.serve(capture, Session.keep_reading)
+            elif not self._sink.full and session.due <= self._time.monotonic():
+                self.watchlist.serve(capture, Session.turn)
             else:
                 continue
-            self.health_state.last_turn = time.monotonic()
-            # Turns of dozing captures are brief, and without a pause between them their heartbeats leave together.
-            if not session.dozing:
+            self.health_state.last_turn = self._time.monotonic()
+            # Turns of idle captures are brief, and without a pause between them their heartbeats leave together.
+            if not session.backed_off:
+                self._has_memory_to_release = True
                 await asyncio.sleep(0)
-        if tidying:
-            self._tidied_when_quiet = self._is_quiet()
-            self._next_tidy = now + _TIDY_SECONDS - now % _TIDY_SECONDS
-            self._watchlist.tidy(all_seen=not self.health_state.problems)
-            if self._tidied_when_quiet and self.totals.bytes_read != self._read_at_release:
-                self._read_at_release = self.totals.bytes_read
-                allocation.release()
-            if self._saver.has_work and (self._saving is None or self._saving.done()):
-                if self._saving:
-                    self._saving.result()
-                self._saving = asyncio.create_task(self._saver.save_acknowledged())
+        if housekeeping_is_due:
+            self._next_housekeeping = now + _HOUSEKEEPING_SECONDS - now % _HOUSEKEEPING_SECONDS
+            self._do_housekeeping()
 
-    async def _rest(self, stopping: asyncio.Task[bool]) -> None:
-        now = time.monotonic()
-        # A waking costs more than a tidying, so an idle daemon tidies only when it wakes for something else.
-        is_tidy = self._tidied_when_quiet and self._is_quiet() and not self._saver.has_work
-        due = self._next_search if is_tidy else min(self._next_search, self._next_tidy)
+    def _do_housekeeping(self) -> None:
+        self.watchlist.update_metrics()
+        self._was_idle_at_housekeeping = self._is_idle()
+        if self._was_idle_at_housekeeping and self._has_memory_to_release:
+            self._has_memory_to_release = False
+            allocation.release()
+        if self._saver.has_work and (self._saving is None or self._saving.done()):
+            if self._saving:
+                self._saving.result()
+            self._saving = asyncio.create_task(self._saver.save_acknowledged())
+
+    async def _wait_for_work(self, stopping: asyncio.Task[bool]) -> None:
+        now = self._time.monotonic()
+        # A wake-up costs more than housekeeping, so an idle daemon does that only when it wakes for something else.
+        can_skip = self._was_idle_at_housekeeping and self._is_idle() and not self._saver.has_work
+        due = self._next_search if can_skip else min(self._next_search, self._next_housekeeping)
         if self._sink.full:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._sink.room(), max(due - now, 0.001))
             return
         # Raises if the sink has failed for good.
         await self._sink.room()
-        sessions = (entry.session.due for entry in self._watchlist.open.values() if entry.session)
-        due = min(due, self._watchlist.next_look, *sessions)
+        due = min(due, self.watchlist.next_poll, *(session.due for session in self.watchlist.sessions.values()))
         await (asyncio.wait([stopping], timeout=due - now + 0.001) if due > now else asyncio.sleep(0))
 
-    def _is_quiet(self) -> bool:
-        return all(entry.session and entry.session.dozing for entry in self._watchlist.open.values())
+    def _is_idle(self) -> bool:
+        return all(session.backed_off for session in self.watchlist.sessions.values())
 
     def _search(self) -> None:
-        began, began_cpu = time.monotonic(), time.thread_time()
+        time = self._time
+        began, began_cpu = time.monotonic(), time.cpu_seconds()
         self._searching = self._searching or (step for finder in self._finders for step in finder.search())
-        for _ in self._searching:
-            if time.monotonic() > began + _CHORE_SECONDS:
-                self._search_cost += time.thread_time() - began_cpu
-                return
-        cost = self._search_cost + time.thread_time() - began_cpu
-        had_news = any(finder.news for finder in self._finders)
-        self._searching, self._search_cost = None, 0.0
-        pause = 0 if had_news else min(cost / _SEARCH_SHARE, _LONGEST_SEARCH_PAUSE)
-        self._next_search = time.monotonic() + max(pause, _SEARCH_SECONDS, min(cost * 10, _LONGEST_SEARCH_PAUSE))
+        is_cut_short = any(time.monotonic() > began + _TIME_SLICE_SECONDS for _ in self._searching)
+        self._search_cost += time.cpu_seconds() - began_cpu
+        if is_cut_short:
+            return
+        cost, self._searching, self._search_cost = self._search_cost, None, 0.0
+        pause = cost * 10 if any(finder.news for finder in self._finders) else cost / _SEARCH_CPU_FRACTION
+        self._next_search = time.monotonic() + min(max(pause, _SEARCH_SECONDS), _LONGEST_SEARCH_PAUSE)
         for finder in self._finders:
             for location in sorted(finder.news, key=lambda location: (location in finder.captures, location.parts)):
-                (self._watchlist.found if location in finder.captures else self._watchlist.gone)(location)
+                (self.watchlist.found if location in finder.captures else self.watchlist.gone)(location)
             finder.news.clear()
-        self._report_unreadable()
-
-    def _report_unreadable(self) -> None:
         unreadable = {location: why for finder in self._finders for location, why in finder.problems.items()}
-        if self._share.leads:
-            for location, why in unreadable.items() - self._unreadable.items():
-                self.totals.capture_errors += 1
-                log.error("cannot read %s: %s; the other folders go on", location.path, why)
-            self.totals.captures["unreadable"] += len(unreadable) - len(self._unreadable)
-        self._unreadable = unreadable
+        self.watchlist.searched(unreadable)
         roots = {f"watch {at.root}": f"cannot watch {at.root}: {why}" for at, why in unreadable.items() if not at.parts}
-        self.health_state.problems = {
-            topic: why for topic, why in self.health_state.problems.items() if topic == "state"
-        } | roots
+        self.health_state.problems = roots | ({"state": self._saver.problem} if self._saver.problem else {})
 
     async def _drain(self) -> bool:
         """Send what is on disk for up to half the deadline, and wait for the sink for the rest."""
-        began, seconds = time.monotonic(), self._options.drain_seconds
+        began, seconds = self._time.monotonic(), self._options.drain_seconds
         self.health_state.problems = self.health_state.problems | {"stop": "stopping"}
-        for entry in self._watchlist.open.values():
-            assert entry.session is not None
-            entry.session.draining = True
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds / 2):
-                while self._watchlist.open:
-                    for entry in list(self._watchlist.open.values()):
+                while self.watchlist.sessions:
+                    for capture, session in list(self.watchlist.sessions.items()):
+                        session.draining = True
                         await self._sink.room()
-                        self._watchlist.serve(entry, Session.turn)
+                        self.watchlist.serve(capture, Session.turn)
                         await asyncio.sleep(0)
-        self._watchlist.close_all()
+        self.watchlist.close_all()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._sink.flush(), max(began + seconds - time.monotonic(), 0.001))
+            await asyncio.wait_for(self._sink.flush(), max(began + seconds - self._time.monotonic(), 0.001))
         delivered = self._sink.acknowledged == self._sink.sent
         with suppress(TimeoutError):
             await asyncio.wait_for(self._saver.save_acknowledged(), 2)

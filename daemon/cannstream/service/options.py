@@ -6,11 +6,13 @@ from pathlib import Path
 
 @dataclass(frozen=True, slots=True)
 class DaemonOptions:
+    """Holds the settings of `run` that are not about events or the sink."""
+
     watch: tuple[Path, ...]
     state_dir: Path
     # How long a task waits for the spans and details that follow it.
     settle_ms: int = 25
-    # A look costs milliseconds however little it finds, so they are as far apart as a quarter second of delay allows.
+    # A poll costs milliseconds however little it finds, so polls are as far apart as a quarter second of delay allows.
     poll_ms: int = 130
     # How long a capture with no end marker may be silent before it counts as ended.
     silence_seconds: float = 600.0

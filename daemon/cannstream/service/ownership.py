@@ -17,9 +17,9 @@ _LOGGED_PROBLEMS = 5
 
 @dataclass(frozen=True, slots=True)
 class Ownership:
-    # The capture's own labels, beside those of `--label`.
+    """Holds a capture's own labels, beside those of `--label`, and a line for each thing that was passed over."""
+
     labels: dict[str, str]
-    # A line for each thing that was passed over.
     problems: list[str]
 
 

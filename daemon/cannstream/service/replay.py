@@ -2,25 +2,25 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 from cannstream.capture.discovery import Finder, Location, outermost
-from cannstream.capture.info import CaptureError, read_clock, read_end_ns, read_info
-from cannstream.capture.losses import Rewritten
+from cannstream.capture.info import read_clock, read_end_ns, read_info
 from cannstream.engine.engine import Engine
 from cannstream.engine.event_writer import Delivery
 from cannstream.engine.options import EventOptions
 from cannstream.errors import CommandError, describe
 from cannstream.metrics.progress import Totals
 from cannstream.service import allocation
+from cannstream.service.isolation import isolated
 from cannstream.service.ownership import identified
 from cannstream.sinks.base import Sink, SinkError
 from cannstream.state.checkpoint import Checkpoint
 from cannstream.state.revisions import Revisions
+from cannstream.time_source import SYSTEM_TIME, TimeSource
 
 log = logging.getLogger(__name__)
 
@@ -45,26 +45,29 @@ async def send(
     sink: Sink,
     totals: Totals,
     on_progress: Callable[[float], None],
+    time: TimeSource = SYSTEM_TIME,
 ) -> list[str]:
     """Returns a line for each capture that could not be read."""
     failures, next_pause = [], 0.0
-    delivery = Delivery(options, sink, totals, Revisions())
+
+    def note_failure(location: Location, error: Exception) -> None:
+        log.debug("reading %s failed", location.path, exc_info=error)
+        failures.append(f"cannot read {location.path}: {describe(error)}")
+
+    delivery = Delivery(options, sink, totals, Revisions(time=time))
     allocation.tune()
     await sink.start()
     try:
         for number, location in enumerate(locations):
-            try:
+            with isolated(location, note_failure):
                 for fraction in replay_capture(location, delivery):
                     if not sink.full and time.monotonic() < next_pause:
                         continue
                     next_pause = time.monotonic() + _TURN_SECONDS
                     on_progress((number + fraction) / len(locations))
-                    await (unless_stalled(sink.room, sink) if sink.full else asyncio.sleep(0))
-                totals.captures["finished"] += 1
-                on_progress((number + 1) / len(locations))
-            except (CaptureError, OSError, Rewritten) as error:
-                failures.append(f"cannot read {location.path}: {describe(error)}")
-        await unless_stalled(sink.flush, sink)
+                    await (unless_stalled(sink.room, sink, time) if sink.full else asyncio.sleep(0))
+            on_progress((number + 1) / len(locations))
+        await unless_stalled(sink.flush, sink, time)
     finally:
         await sink.close()
     return failures
@@ -122,7 +125,7 @@ def search(paths: Sequence[Path]) -> tuple[list[Location], list[str]]:
     return locations, failures
 
 
-async def unless_stalled(wait: Callable[[], Awaitable[None]], sink: Sink) -> None:
+async def unless_stalled(wait: Callable[[], Awaitable[None]], sink: Sink, time: TimeSource = SYSTEM_TIME) -> None:
     """A slow reader of standard output is waited for. A sink that says what is wrong with it is not, for ever."""
     acknowledged, since = sink.acknowledged, time.monotonic()
     while True:

@@ -7,11 +7,13 @@ PLACES = 2
 
 
 class FairSemaphore:
+    """Admits `PLACES` holders at a time, in the order in which they first asked."""
+
     def __init__(self) -> None:
         self._queue: dict[object, None] = {}
 
     def admits(self, who: object) -> bool:
-        """First come, first served. Asking joins the queue."""
+        """Asking joins the queue."""
         self._queue.setdefault(who)
         return who in islice(self._queue, PLACES)
 

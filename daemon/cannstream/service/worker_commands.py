@@ -33,11 +33,11 @@ def run(
     state: StateFolder,
     listening: Callable[[CollectorRegistry, Health], AbstractContextManager[None]],
 ) -> Totals:
-    deals, scrapes = [Pipe() for _ in range(count)], [Pipe() for _ in range(count)]
+    assignments, scrapes = [Pipe() for _ in range(count)], [Pipe() for _ in range(count)]
 
     async def work(number: int, report: Report, stop: asyncio.Event) -> None:
         state.write_as_worker(number)
-        daemon = Daemon(options, events, sink, state=state, share=WorkerAssignment(number, deals[number][1]))
+        daemon = Daemon(options, events, sink, state=state, assignment=WorkerAssignment(number, assignments[number][1]))
         report.totals, report.health_state = daemon.totals, daemon.health_state
         in_background(answer_scrapes, scrapes[number][1], daemon.metrics)
         await daemon.run(stop)
@@ -46,8 +46,8 @@ def run(
         assigner, health = CaptureAssigner(count), PoolHealth(pool)
         metrics = PoolMetrics([ours for ours, _ in scrapes], health, events.labels)
         for number in range(count):
-            in_background(assigner.serve, deals[number][0])
-            in_background(metrics.hear, number)
+            in_background(assigner.serve, assignments[number][0])
+            in_background(metrics.receive, number)
         with listening(metrics.registry, health):
             pool.run(options.drain_seconds + _CLOSING_SECONDS, endless=True)
         return pool.add_up(Totals())

@@ -1,7 +1,6 @@
 """The parent's metrics and health checks, which speak for every worker."""
 
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 
@@ -14,6 +13,7 @@ from cannstream.metrics.health import STALL_SECONDS, Health
 from cannstream.metrics.merge import Merger
 from cannstream.metrics.registry import Metrics
 from cannstream.service.worker_pool import WorkerPool
+from cannstream.time_source import SYSTEM_TIME
 
 SILENT_SECONDS = 5.0
 _SCRAPE_SECONDS = 3.0
@@ -27,9 +27,11 @@ def answer_scrapes(line: Connection, metrics: Metrics) -> None:
 
 
 class PoolHealth(Health):
+    """Says that the daemon is alive, or ready, only if every worker is."""
+
     def __init__(self, pool: WorkerPool) -> None:
-        self._pool = pool
-        self._started = time.monotonic()
+        self._pool, self._time = pool, SYSTEM_TIME
+        self._started = self._time.monotonic()
 
     def turn_age(self) -> float:
         return max(self._turn_ages())
@@ -49,15 +51,18 @@ class PoolHealth(Health):
             reasons += report.health_state.problems.values()
             if report.sink_problem is not None:
                 reasons.append(report.sink_problem)
-            if (silence := time.monotonic() - report.sent_at) >= SILENT_SECONDS:
+            if (silence := self._time.monotonic() - report.sent_at) >= SILENT_SECONDS:
                 reasons.append(f"worker {number} has not been heard from for {silence:.0f} s")
         return list(dict.fromkeys(reasons))
 
     def _turn_ages(self) -> list[float]:
-        return [time.monotonic() - (report.health_state.last_turn or self._started) for report in self._pool.reports]
+        now = self._time.monotonic()
+        return [now - (report.health_state.last_turn or self._started) for report in self._pool.reports]
 
 
 class PoolMetrics(Collector):
+    """Answers a scrape with the sum of the workers' metrics, and waits only briefly for a worker that hangs."""
+
     def __init__(self, lines: Sequence[Connection], health: Health, labels: dict[str, str]) -> None:
         self._lines, self._health, self._labels = lines, health, labels
         self._lock = threading.Lock()
@@ -70,7 +75,7 @@ class PoolMetrics(Collector):
         self.registry = CollectorRegistry()
         self.registry.register(self)
 
-    def hear(self, number: int) -> None:
+    def receive(self, number: int) -> None:
         """Takes in one worker's answers. It has a thread, since a worker can hang in the middle of one."""
         while True:
             families = self._lines[number].recv()

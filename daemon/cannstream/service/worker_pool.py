@@ -35,7 +35,7 @@ class Report:
     health_state: HealthState = field(default_factory=HealthState)
     sink_problem: str | None = None
     sent_at: float = field(default_factory=time.monotonic)
-    # For `replay`: the share of its work that is done, and a line for each capture that it could not read.
+    # For `replay`: the fraction of its work that is done, and a line for each capture that it could not read.
     done: float = 0.0
     failures: list[str] = field(default_factory=list)
     # Why it could not go on.
@@ -76,7 +76,7 @@ class WorkerPool:
             for number in range(len(self.reports)):
                 ours, theirs = Pipe()
                 process = multiprocessing.get_context("fork").Process(
-                    target=self._live, args=(number, theirs, os.getpid())
+                    target=self._run_worker, args=(number, theirs, os.getpid())
                 )
                 process.start()
                 theirs.close()
@@ -146,25 +146,25 @@ class WorkerPool:
 
     # The rest runs in a worker.
 
-    def _live(self, number: int, line: Connection, parent: int) -> None:
+    def _run_worker(self, number: int, line: Connection, parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         if os.getppid() != parent:
             return
         line.recv()
         report, sending = Report(), threading.Lock()
 
-        def tell() -> None:
+        def send_report() -> None:
             report.sink_problem, report.sent_at = self._sink.stats.problem, time.monotonic()
             # A counter that gains a key while it is pickled spoils this report, and the next one will do.
             with sending, suppress(RuntimeError):
                 line.send(report)
 
-        def keep_telling() -> None:
+        def keep_reporting() -> None:
             while True:
                 time.sleep(_REPORT_SECONDS)
-                tell()
+                send_report()
 
-        in_background(keep_telling)
+        in_background(keep_reporting)
         try:
             uvloop.run(self._work_until_stopped(number, report))
         except (CommandError, SinkError, OSError) as error:
@@ -172,7 +172,7 @@ class WorkerPool:
         except Exception as error:
             log.debug("unexpected error", exc_info=True)
             report.error = f"unexpected {error!r} in worker {number}; --log-level debug shows where"
-        tell()
+        send_report()
         # So that the exit cuts no report in half.
         sending.acquire()
 

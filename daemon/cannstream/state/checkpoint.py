@@ -98,6 +98,7 @@ class Checkpoint:
     devices: dict[int, DeviceState] = field(default_factory=dict)
     # As last found. They are needed to speak of a capture that is gone.
     labels: dict[str, str] = field(default_factory=dict)
+    path: bytes = b""
 
     @staticmethod
     def first(name: str, info: CaptureInfo, clock: Clock) -> "Checkpoint":

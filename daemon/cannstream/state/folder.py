@@ -1,21 +1,30 @@
-"""The state folder: a lock, the revision lease, and a file for each capture's checkpoint."""
+"""The state folder: a lock, the revision lease, a checkpoint for each capture, and tombstones of lost ones."""
 
 import fcntl
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from cannstream.errors import CommandError
 from cannstream.state.revisions import Revisions
+from cannstream.time_source import TimeSource
 
 log = logging.getLogger(__name__)
 
+MAX_TOMBSTONES = 1000
 _SUFFIX = ".checkpoint"
+_TOMBSTONES = "tombstones/"
+
+
+def tombstone_key(capture_id: str) -> str:
+    return _TOMBSTONES + capture_id
 
 
 class StateFolder:
+    """Holds the folder's lock until `close`, or until the process ends in any way, and replaces its files whole."""
+
     def __init__(self, path: Path) -> None:
-        """Holds the folder's lock until `close`, or until the process ends in any way."""
         self.path = path
         self._worker = ""
         try:
@@ -27,6 +36,7 @@ class StateFolder:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._replace("probe", b"probe", durable=False)
             (path / "probe").unlink()
+            (path / _TOMBSTONES).mkdir(exist_ok=True)
         except OSError as error:
             self.close()
             if isinstance(error, BlockingIOError):
@@ -42,9 +52,9 @@ class StateFolder:
         """Forked workers share the lock and the checkpoints. Each has its own drafts and its own lease."""
         self._worker = f".{number}"
 
-    def revisions(self) -> Revisions:
+    def revisions(self, time: TimeSource) -> Revisions:
         """Above every lease, since any worker of an earlier start may have had this one's captures."""
-        return Revisions(max(map(_read_lease, self.path.glob("revision*")), default=0), self._save_lease)
+        return Revisions(max(map(_read_lease, self.path.glob("revision*")), default=0), self._save_lease, time)
 
     def keys(self) -> list[str]:
         return [path.name.removesuffix(_SUFFIX) for path in self.path.glob(f"*{_SUFFIX}")]
@@ -52,8 +62,13 @@ class StateFolder:
     def file(self, key: str) -> Path:
         return self.path / (key + _SUFFIX)
 
-    def save(self, key: str, data: bytes) -> None:
-        self._replace(key + _SUFFIX, data, durable=True)
+    def save(self, key: str, data: bytes, *, durable: bool = True) -> None:
+        self._replace(key + _SUFFIX, data, durable=durable)
+        if durable and key.startswith(_TOMBSTONES):
+            # Another worker may be removing some, and the next save makes up for it.
+            with suppress(FileNotFoundError), os.scandir(self.path / _TOMBSTONES) as tombstones:
+                for old in sorted(tombstones, key=lambda file: file.stat().st_mtime_ns)[:-MAX_TOMBSTONES]:
+                    Path(old).unlink()
 
     def _save_lease(self, lease: int) -> None:
         try:

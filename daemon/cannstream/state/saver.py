@@ -1,28 +1,35 @@
-"""Holds each checkpoint until the sink has acknowledged all that was sent before it, and then saves it."""
+"""Saves and loads checkpoints."""
 
 import asyncio
 import logging
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from cannstream.errors import describe
-from cannstream.metrics.progress import HealthState, Totals
+from cannstream.metrics.progress import Totals
 from cannstream.sinks.base import Sink
 from cannstream.state import checkpoint
-from cannstream.state.checkpoint import Checkpoint, CheckpointError
-from cannstream.state.folder import StateFolder
+from cannstream.state.checkpoint import Checkpoint, CheckpointError, Reading
+from cannstream.state.folder import StateFolder, tombstone_key
 
 log = logging.getLogger(__name__)
 
 
 class _Pending(NamedTuple):
+    """A checkpoint, or with no `data` its removal, waits until the sink has acknowledged this many chunks."""
+
     chunks: int
-    # None where the checkpoint is to be removed.
     data: bytes | None
 
 
 class CheckpointSaver:
-    def __init__(self, state: StateFolder, sink: Sink, totals: Totals, health_state: HealthState) -> None:
-        self._state, self._sink, self._totals, self._health_state = state, sink, totals, health_state
+    """Holds each checkpoint until the sink has acknowledged all that was sent before it, and then saves it."""
+
+    def __init__(self, state: StateFolder, sink: Sink, totals: Totals) -> None:
+        self._state, self._sink, self._totals = state, sink, totals
+        # Why the last save failed, if it did.
+        self.problem: str | None = None
         self._pending: dict[str, list[_Pending]] = {}
         self._saving = asyncio.Lock()
 
@@ -34,6 +41,14 @@ class CheckpointSaver:
         # The oldest is kept, or a sink that is always a little behind would never let one be saved.
         oldest = self._pending.get(key, [])[:1]
         self._pending[key] = [*oldest, _Pending(self._sink.sent, checkpoint.dump(saved) if saved else None)]
+
+    def save_tombstone(self, saved: Checkpoint) -> None:
+        """It is written at once, so that it is there after any crash that lets the news of the loss out."""
+        key, tombstone = tombstone_key(saved.capture_id), replace(saved, reading=Reading(saved.reading.clock))
+        # The offer syncs it, or reports why it cannot be written.
+        self.offer(key, tombstone)
+        with suppress(OSError):
+            self._state.save(key, checkpoint.dump(tombstone), durable=False)
 
     def latest(self, key: str) -> Checkpoint | None:
         """Where a capture goes on from. One that is not saved yet will do, since its chunks are still in the sink."""
@@ -72,13 +87,11 @@ class CheckpointSaver:
             except OSError as error:
                 self._totals.checkpoint_errors += 1
                 problem = f"cannot save checkpoints in {self._state.path}: {error.strerror}"
-                if self._health_state.problems.get("state") != problem:
+                if problem != self.problem:
                     log.error("%s; events go on, and a restart will repeat them", problem)
-                self._health_state.problems = self._health_state.problems | {"state": problem}
+                self.problem = problem
             else:
-                self._health_state.problems = {
-                    topic: why for topic, why in self._health_state.problems.items() if topic != "state"
-                }
+                self.problem = None
 
     def _write(self, key: str, data: bytes | None) -> None:
         if data is None:
