@@ -6,7 +6,7 @@ import numpy as np
 import orjson
 
 from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts, Status
-from cannstream.cluster.ranks import is_paired, operator_of
+from cannstream.events.operators import is_paired, operator_of
 from cannstream.events.table import Table, present
 
 MOST_GROUPS = 256

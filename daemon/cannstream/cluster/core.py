@@ -12,22 +12,12 @@ from cannstream.cluster.describe import ANY_COUNT
 from cannstream.cluster.lineup import cohorts, is_whole, line_up, series_of
 from cannstream.cluster.mismatch import mismatches
 from cannstream.cluster.open_findings import OpenFindings
-from cannstream.cluster.ranks import (
-    IDENT,
-    PAIRED,
-    REV,
-    UNKNOWN,
-    Heard,
-    Lane,
-    Member,
-    Words,
-    is_paired,
-    operator_of,
-)
+from cannstream.cluster.ranks import IDENT, PAIRED, REV, UNKNOWN, Heard, Lane, Member, Words
 from cannstream.cluster.straggler import stragglers
 from cannstream.cluster.verdict import Verdict
 from cannstream.cluster.waits import latecomers
 from cannstream.events.labels import job_of
+from cannstream.events.operators import is_paired, operator_of
 from cannstream.events.table import Fields
 
 TYPES = ("hccl_op", "hccl_run", "capture", "heartbeat")

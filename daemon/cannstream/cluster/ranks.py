@@ -1,10 +1,8 @@
 """What is known of each capture: its latest collectives in each group, and how it ended or fell silent."""
 
 import math
-import re
 from array import array
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Annotated
 
 import msgspec
@@ -55,18 +53,6 @@ class Heard(msgspec.Struct):
     paired: bool | None = None
     launch_ns: Whole | None = None
     duration_ns: Whole | None = None
-
-
-@lru_cache(maxsize=1024)
-def operator_of(name: str) -> str | None:
-    """`allreduce` for `hcom_allReduce__503_0_1` and for `HcomAllReduce`. None for a name that has not arrived."""
-    found = re.match(r"(?:hcom|hccl)?_?([a-z]{1,64})", name.rpartition("/")[2].lower())
-    return found[1] if found else None
-
-
-def is_paired(operator: str | None) -> bool:
-    """Whether it is between two ranks, so that the rest of the group need not launch it."""
-    return operator is not None and any(word in operator for word in ("send", "recv", "receive"))
 
 
 class Words:

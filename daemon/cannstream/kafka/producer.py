@@ -9,19 +9,17 @@ import asyncio
 import contextlib
 import functools
 import time
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka import errors as kafka_errors
 from aiokafka.partitioner import murmur2
 from aiokafka.protocol.metadata import MetadataRequest
 
-from cannstream.events import packing
-from cannstream.events.table import VERSION
 from cannstream.kafka import topic as topics
-from cannstream.kafka.connection import Address, BrokerError, KafkaOptions
+from cannstream.kafka.connection import Address, BrokerError
 from cannstream.kafka.record_batch import Messages, RecordBatch
-from cannstream.sinks.send_queue import Batch
 
 REQUEST_SECONDS = 10.0
 # Longer than a request, so that the broker's own reason comes out if there is one.
@@ -39,6 +37,14 @@ class TooLarge(BrokerError):
     """The broker refused a batch for its size."""
 
 
+class Delivery(NamedTuple):
+    """Messages that go to one partition in one record batch, so that all are written or none."""
+
+    topic: str
+    partition: int
+    messages: Iterable[Messages]
+
+
 @functools.lru_cache(4096)
 def _hash(key: bytes) -> int:
     """As the default partitioner of Kafka's Java client."""
@@ -48,18 +54,15 @@ def _hash(key: bytes) -> int:
 class Producer:
     """Needs an event loop to itself: see `abandon`."""
 
-    def __init__(self, address: Address, arguments: dict[str, Any], encoding: str, options: KafkaOptions) -> None:
-        self._address, self._encoding, self._packs = address, encoding, options.pack
-        self._headers = [("encoding", encoding.encode()), ("version", b"%d" % VERSION)]
-        if options.pack:
-            self._headers.append((packing.HEADER, b"1"))
+    def __init__(self, address: Address, arguments: dict[str, Any], max_batch_bytes: int) -> None:
+        self._address = address
         self._producer = AIOKafkaProducer(
             **arguments,
             acks="all",
             enable_idempotence=False,
             compression_type="zstd",
             linger_ms=0,
-            max_batch_size=options.max_message_bytes,
+            max_batch_size=max_batch_bytes,
             request_timeout_ms=int(REQUEST_SECONDS * 1000),
         )
         self._client = self._producer.client
@@ -105,32 +108,23 @@ class Producer:
     def partition_of(self, topic: str, key: bytes) -> int:
         return _hash(key) % len(self._cluster.partitions_for_topic(topic))
 
-    async def deliver(self, batches: list[Batch]) -> list[BrokerError | None]:
+    async def deliver(self, batches: list[Delivery]) -> list[BrokerError | None]:
         """Send the batches, and give for each what kept it from being acknowledged."""
-        deliveries = [asyncio.create_task(self._send(batch)) for batch in batches]
+        sends = [asyncio.create_task(self._send(batch)) for batch in batches]
         fault = BrokerError(f"Kafka at {self._address} did not acknowledge in {DELIVERY_SECONDS:g} seconds")
         try:
             async with asyncio.timeout(DELIVERY_SECONDS):
                 # aiokafka retries in silence, so a slow delivery is a reason to go and look.
-                while (await asyncio.wait(deliveries, timeout=1))[1]:
+                while (await asyncio.wait(sends, timeout=1))[1]:
                     await self.check({batch.topic for batch in batches})
         except BrokerError as error:
             fault = error
         except TimeoutError:
             pass
-        return [delivery.result() if delivery.done() else fault for delivery in deliveries]
+        return [send.result() if send.done() else fault for send in sends]
 
-    async def _send(self, batch: Batch) -> BrokerError | None:
-        parts = (
-            Messages(
-                waiting.chunk.key,
-                [("type", waiting.chunk.type.encode()), *self._headers],
-                # A pack is made from the batch as planned, so it shrinks with a batch that was refused as too large.
-                [packing.pack(events, self._encoding)] if self._packs else events,
-            )
-            for waiting, events in batch.parts
-        )
-        builder = RecordBatch(parts, time.time_ns() // 1_000_000)
+    async def _send(self, batch: Delivery) -> BrokerError | None:
+        builder = RecordBatch(batch.messages, time.time_ns() // 1_000_000)
         try:
             await (await self._producer.send_batch(builder, batch.topic, partition=batch.partition))
         except _TOO_LARGE:

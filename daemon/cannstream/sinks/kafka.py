@@ -11,13 +11,17 @@ import logging
 import random
 import time
 from collections import deque
+from collections.abc import Iterator
 
 import msgpack
 import orjson
 import uvloop
 
+from cannstream.events import packing
+from cannstream.events.table import VERSION
 from cannstream.kafka.connection import SMALLEST_MESSAGE_LIMIT, Address, BrokerError, KafkaOptions, connection_arguments
-from cannstream.kafka.producer import Disconnected, Producer, TooLarge
+from cannstream.kafka.producer import Delivery, Disconnected, Producer, TooLarge
+from cannstream.kafka.record_batch import Messages
 from cannstream.kafka.topic import survey
 from cannstream.sinks.base import Chunk, Oversize
 from cannstream.sinks.queued import QueuedSink, Receipt
@@ -136,7 +140,7 @@ class KafkaSink(QueuedSink):
         cluster = await survey(self._address, arguments, [], self._known_brokers)
         self._known_brokers = cluster.brokers
         arguments["bootstrap_servers"] = cluster.server
-        producer = Producer(self._address, arguments, self._encoding, self._options)
+        producer = Producer(self._address, arguments, self._options.max_message_bytes)
         try:
             await producer.start()
             await self._publish(producer)
@@ -184,8 +188,9 @@ class KafkaSink(QueuedSink):
                 batches.append(batch)
         if not batches:
             return await asyncio.sleep(0)
+        deliveries = [Delivery(batch.topic, batch.partition, self._messages(batch)) for batch in batches]
         faults = []
-        for batch, fault in zip(batches, await producer.deliver(batches), strict=True):
+        for batch, fault in zip(batches, await producer.deliver(deliveries), strict=True):
             if not fault:
                 self._tell(self._confirmed, list(self._backlog.confirm(batch)))
             elif not isinstance(fault, TooLarge):
@@ -197,6 +202,17 @@ class KafkaSink(QueuedSink):
         if faults:
             raise faults[0]
         return None
+
+    def _messages(self, batch: Batch) -> Iterator[Messages]:
+        common = [("encoding", self._encoding.encode()), ("version", b"%d" % VERSION)]
+        for waiting, events in batch.parts:
+            chunk = waiting.chunk
+            headers = [("type", chunk.type.encode()), *common]
+            if self._options.pack:
+                # A pack is made from the batch as planned, so it shrinks with a batch that was refused as too large.
+                yield Messages(chunk.key, [*headers, (packing.HEADER, b"1")], [packing.pack(events, self._encoding)])
+            else:
+                yield Messages(chunk.key, headers, events)
 
     def _limit_of(self, topic: str) -> int:
         limit, until = self._limits.get(topic, (0, 0.0))
