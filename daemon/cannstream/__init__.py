@@ -3,8 +3,6 @@
 The names here are the public Python interface: `read`, and what it takes and gives. Submodules are internal.
 """
 
-from typing import TYPE_CHECKING
-
 from cannstream.events.types import (
     ApiEvent,
     CaptureEvent,
@@ -25,6 +23,7 @@ from cannstream.events.types import (
     Tensor,
     UnknownEvent,
 )
+from cannstream.kafka.connection import KafkaOptions
 from cannstream.reader.source import ReadError, ReadWarning, read
 
 __all__ = [
@@ -51,15 +50,3 @@ __all__ = [
     "UnknownEvent",
     "read",
 ]
-
-if TYPE_CHECKING:
-    from cannstream.kafka.connection import KafkaOptions
-else:
-
-    def __getattr__(name: str) -> object:
-        # Loaded on first use: its module brings in NumPy, which a consumer of files does not need.
-        if name != "KafkaOptions":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from cannstream.kafka.connection import KafkaOptions
-
-        return KafkaOptions

@@ -9,7 +9,7 @@ from aiokafka import AIOKafkaProducer
 
 from cannstream.kafka import topic as topic_module
 from cannstream.kafka.connection import BrokerError, KafkaOptions
-from cannstream.kafka.topic import read_topic, read_topic_async
+from cannstream.kafka.topic import read_topic
 from support.kafka import free_port
 from support.kafka_sink import chunk_of, deliver, make_events, read_all, started, until_problem
 
@@ -87,7 +87,7 @@ def test_reading_stops_where_the_topic_ended_when_it_began(kafka):
 
 
 def test_following_finds_new_events_and_new_topics(kafka, monkeypatch):
-    monkeypatch.setattr(topic_module, "SURVEY_SECONDS", 0.2)
+    monkeypatch.setattr(topic_module, "REFRESH_SECONDS", 0.2)
     url = kafka.url(new_name() + ".{type}")
     reading = read_topic(url, KafkaOptions(), follow=True)
     for events in (make_events(2), make_events(2, 2), make_events(2, event_type="capture"), make_events(2, 4)):
@@ -105,9 +105,9 @@ def test_a_message_that_is_not_an_event_is_skipped(kafka, caplog):
             for value, encoding in strays:
                 await producer.send_and_wait(topic, value, b"key", headers=[("encoding", encoding)])
             await producer.send_and_wait(topic, orjson.dumps(event))
-        return [event async for event in read_topic_async(kafka.url(topic), KafkaOptions(), follow=False)]
 
-    assert asyncio.run(run()) == [event]
+    asyncio.run(run())
+    assert read_all(kafka.url(topic)) == [event]
     assert caplog.text.count("is not an event") == len(strays)
 
 

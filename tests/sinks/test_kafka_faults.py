@@ -7,7 +7,7 @@ import time
 
 from cannstream.kafka import topic as topic_module
 from cannstream.kafka.connection import KafkaOptions
-from cannstream.kafka.topic import read_topic_async
+from cannstream.kafka.topic import read_topic
 from cannstream.sinks import kafka as kafka_module
 from cannstream.sinks.queued import MAX_PENDING_BYTES
 from support.kafka import free_port
@@ -22,7 +22,7 @@ def test_one_sink_outlasts_every_outage_and_loses_nothing(own_kafka, caplog, mon
     """One story, since each start of a broker takes seconds."""
     monkeypatch.setattr(kafka_module, "LONGEST_RETRY_SECONDS", 0.5)
     monkeypatch.setattr(kafka_module, "IDLE_CHECK_SECONDS", 0.3)
-    monkeypatch.setattr(topic_module, "SURVEY_SECONDS", 1)
+    monkeypatch.setattr(topic_module, "REFRESH_SECONDS", 1)
     broker, other_port, sent, followed = own_kafka, free_port(), [], []
     broker.settings["auto.create.topics.enable"] = "false"
     url = f"kafka://{broker.server},127.0.0.1:{other_port}/events"
@@ -36,10 +36,14 @@ def test_one_sink_outlasts_every_outage_and_loses_nothing(own_kafka, caplog, mon
         await until_problem(sink, None)
         assert sink.acknowledged == sink.sent
 
-    async def follow():
-        async with contextlib.aclosing(read_topic_async(url, KafkaOptions(), follow=True)) as events:
-            async for event in events:
+    def follow():
+        with contextlib.closing(read_topic(url, KafkaOptions(), follow=True)) as events:
+            for event in events:
                 followed.append(event["id"])
+                if all_sent.is_set() and event == sent[-1]:
+                    return
+
+    follower, all_sent = threading.Thread(target=follow, daemon=True), threading.Event()
 
     async def run():
         async with started(url) as sink:
@@ -52,7 +56,7 @@ def test_one_sink_outlasts_every_outage_and_loses_nothing(own_kafka, caplog, mon
             send(sink)
             await asyncio.to_thread(broker.create_topic, "events", 2)
             await recover(sink)
-            follower = asyncio.create_task(follow())
+            follower.start()
             await asyncio.sleep(1)
 
             # Frozen, with a batch in flight. Another sink is closed meanwhile.
@@ -81,15 +85,13 @@ def test_one_sink_outlasts_every_outage_and_loses_nothing(own_kafka, caplog, mon
                 send(sink, 1000, 1000)
             assert sink.stats.pending_bytes < MAX_PENDING_BYTES + 2_000_000
             assert sink.acknowledged == 2
+            all_sent.set()
             await asyncio.to_thread(broker.start, other_port)
             await recover(sink)
             assert (sink.stats.events, sink.stats.pending_bytes) == (len(sent), 0)
 
-            while sent[-1]["id"] not in followed[-1:]:
-                assert not follower.done(), follower.exception()
-                await asyncio.sleep(0.1)
-            follower.cancel()
-            await asyncio.wait([follower])
+            await asyncio.to_thread(follower.join, 60)
+            assert not follower.is_alive()
 
             got = await asyncio.to_thread(read_all, url)
             broker.kill()

@@ -5,7 +5,6 @@ rebuilds the state by reading again. The commit's metadata lists the open findin
 """
 
 import asyncio
-import contextlib
 import logging
 import time
 import zlib
@@ -15,7 +14,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import orjson
-from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
+from aiokafka import ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import KafkaError
 
 from cannstream.cluster.core import FORGET_SECONDS, TYPES
@@ -23,15 +22,8 @@ from cannstream.cluster.runner import TICK_SECONDS, Service
 from cannstream.events.labels import job_of
 from cannstream.events.table import Fields
 from cannstream.kafka.connection import Address, BrokerError, KafkaOptions, connection_arguments, parse_address
-from cannstream.kafka.topic import (
-    ANSWER_SECONDS,
-    FEWEST_MESSAGES,
-    STALL_SECONDS,
-    decode,
-    messages_at_once,
-    stop_consumer,
-    survey,
-)
+from cannstream.kafka.internals import committed
+from cannstream.kafka.topic import ANSWER_SECONDS, STALL_SECONDS, Consumer, decode, fetch_metadata
 
 log = logging.getLogger(__name__)
 
@@ -88,27 +80,15 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
 
     async def run(self) -> None:
         arguments = connection_arguments(self._address, self._options)
-        found = await survey(self._address, arguments, self._topics)
-        if not found.partitions:
-            fault = "may not be read by this user" if found.forbidden_topics else "does not exist"
-            raise BrokerError(f"topic {self._address.topic} {fault} on Kafka at {self._address}")
+        found = await fetch_metadata(self._address, arguments, self._topics)
+        found.check_readable(self._address)
         self._partitions = len(found.partitions)
-        self._consumer = consumer = AIOKafkaConsumer(
-            **arguments | {"bootstrap_servers": found.server},
-            group_id=self._group,
-            enable_auto_commit=False,
-            auto_offset_reset="earliest",
-            heartbeat_interval_ms=1000,
-            metadata_max_age_ms=10_000,
+        self._consumer = Consumer(
+            found.server, arguments, group_id=self._group, heartbeat_interval_ms=1000, metadata_max_age_ms=10_000
         )
-        try:
-            async with asyncio.timeout(STALL_SECONDS):
-                await consumer.start()
-            consumer.subscribe(self._topics, listener=self)
+        async with self._consumer.running():
+            self._consumer.subscribe(self._topics, listener=self)
             await self._read()
-        finally:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.ensure_future(stop_consumer(consumer)), ANSWER_SECONDS)
 
     async def on_partitions_revoked(self, revoked: Iterable[TopicPartition]) -> None:
         was_current, self._is_current, self._assigned = self._is_current, False, None
@@ -123,14 +103,12 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
 
     async def _read(self) -> None:
         service, consumer = self._service, self._consumer
-        ticked_at = committed_at = surveyed_at = time.monotonic()
-        at_once = FEWEST_MESSAGES
+        ticked_at = committed_at = answered_at = time.monotonic()
         while True:
             service.health_state.last_turn = time.monotonic()
             if self._assigned is not None:
                 await self._take_over()
-            fetched = await consumer.getmany(timeout_ms=200, max_records=at_once)
-            at_once = messages_at_once(fetched)
+            fetched = await consumer.poll(0.2)
             if self._assigned is not None:
                 continue
             for partition, messages in fetched.items():
@@ -141,11 +119,11 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
                                 self._hear(place, event, message.key)
             now = time.monotonic()
             if fetched:
-                surveyed_at = now
-            elif now - surveyed_at > STALL_SECONDS:
+                answered_at = now
+            elif now - answered_at > STALL_SECONDS:
                 # aiokafka retries a dead broker in silence.
-                await survey(self._address, connection_arguments(self._address, self._options), [])
-                surveyed_at = now
+                await fetch_metadata(self._address, connection_arguments(self._address, self._options), [])
+                answered_at = now
             if now - ticked_at >= TICK_SECONDS and await self._has_caught_up():
                 findings = service.cluster.tick(time.time())
                 ticked_at = now if time.monotonic() - now < TICK_SECONDS / 2 else time.monotonic()
@@ -175,8 +153,7 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         if assigned:
             async with asyncio.timeout(STALL_SECONDS):
                 ends = await consumer.end_offsets(assigned)
-                # The consumer's own `committed` leaves out the metadata.
-                commits = await consumer._coordinator.fetch_committed_offsets(assigned)
+                commits = await committed(consumer, assigned)
                 since = int((time.time() - FORGET_SECONDS) * 1000)
                 recent = await consumer.offsets_for_times(dict.fromkeys(assigned, since))
             if rebalances != self._rebalances:

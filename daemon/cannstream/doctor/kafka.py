@@ -11,7 +11,7 @@ from cannstream.engine.options import EventOptions
 from cannstream.events.encoding import ENCODINGS
 from cannstream.events.table import VERSION
 from cannstream.kafka.connection import Address, BrokerError, KafkaOptions, connection_arguments, parse_address
-from cannstream.kafka.topic import Survey, survey
+from cannstream.kafka.topic import Metadata, fetch_metadata
 from cannstream.sinks.base import Chunk
 from cannstream.sinks.kafka import KafkaSink
 
@@ -61,11 +61,11 @@ async def _check(url: str, kafka: KafkaOptions, events: EventOptions) -> list[Re
         return [Result(Grade.FAIL, "broker", str(error), fix), skipped]
 
     answers = await asyncio.gather(*(_ask(server, arguments, list(topics)) for server in address.servers))
-    found = next((answer for answer in answers if isinstance(answer, Survey)), None)
+    found = next((answer for answer in answers if isinstance(answer, Metadata)), None)
     login = f", and accepts the credentials of {kafka.username}" if kafka.username else ""
     results = [
         Result(Grade.OK, "broker", f"{answer.server} answers over {arguments['security_protocol']}{login}")
-        if isinstance(answer, Survey)
+        if isinstance(answer, Metadata)
         else Result(Grade.WARN if found else Grade.FAIL, "broker", answer, _fix_for(answer))
         for answer in answers
     ]
@@ -75,9 +75,9 @@ async def _check(url: str, kafka: KafkaOptions, events: EventOptions) -> list[Re
     return [*results, *await asyncio.gather(*writes)]
 
 
-async def _ask(server: str, arguments: dict[str, Any], topics: list[str]) -> Survey | str:
+async def _ask(server: str, arguments: dict[str, Any], topics: list[str]) -> Metadata | str:
     try:
-        return await survey(Address((server,), ""), arguments, topics)
+        return await fetch_metadata(Address((server,), ""), arguments, topics)
     except BrokerError as error:
         return str(error)
 
@@ -99,7 +99,7 @@ def _probe(event_type: str, options: EventOptions) -> Chunk:
     return Chunk(event_type, f"{options.node}/{NAME}".encode(), [encoded])
 
 
-async def _check_topic(found: Survey, topic: str, probe: Chunk, kafka: KafkaOptions, events: EventOptions) -> Result:
+async def _check_topic(found: Metadata, topic: str, probe: Chunk, kafka: KafkaOptions, events: EventOptions) -> Result:
     # A sink for each, since one bad topic holds up all the others of its sink.
     sink = KafkaSink(Address((found.server,), topic), events.encoding, kafka)
     give_up_at = time.monotonic() + WRITE_SECONDS

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cannstream.events.table import EVENT_TYPES
+from cannstream.events.types import CLASSES
 
 SASL_MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
 SMALLEST_MESSAGE_LIMIT = 1024
@@ -22,8 +22,9 @@ class BrokerError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Address:
+    """The bootstrap servers and the topic of a `kafka://` address. `{type}` in the topic stands for the event type."""
+
     servers: tuple[str, ...]
-    # May hold `{type}`, which stands for an event's type.
     topic: str
 
     def topic_for(self, event_type: str) -> str:
@@ -71,7 +72,7 @@ def parse_address(url: str) -> Address:
         match = _SERVER.fullmatch(server)
         if not match or not 0 < int(match[1]) < 65536:
             raise BrokerError(f"{server!r} in {url!r} is not HOST:PORT")
-    if not all(_TOPIC.fullmatch(address.topic_for(name)) for name in EVENT_TYPES):
+    if not all(_TOPIC.fullmatch(address.topic_for(name)) for name in CLASSES):
         raise BrokerError(f"{topic!r} is not a topic name: use up to 249 letters, digits, '.', '_', '-' and {{type}}")
     return address
 

@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 
 from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka import errors as kafka_errors
-from aiokafka.partitioner import murmur2
-from aiokafka.protocol.metadata import MetadataRequest
 
 from cannstream.kafka import topic as topics
 from cannstream.kafka.connection import Address, BrokerError
-from cannstream.kafka.record_batch import Messages, RecordBatch
+from cannstream.kafka.internals import MetadataRequest, murmur2
+from cannstream.kafka.record_batch import Messages, encode_batch
 
 REQUEST_SECONDS = 10.0
 # Longer than a request, so that the broker's own reason comes out if there is one.
@@ -52,7 +51,7 @@ def _hash(key: bytes) -> int:
 
 
 class Producer:
-    """Needs an event loop to itself: see `abandon`."""
+    """Every call ends within a deadline, and a failure names its cause. It needs a loop to itself: see `abandon`."""
 
     def __init__(self, address: Address, arguments: dict[str, Any], max_batch_bytes: int) -> None:
         self._address = address
@@ -124,9 +123,9 @@ class Producer:
         return [send.result() if send.done() else fault for send in sends]
 
     async def _send(self, batch: Delivery) -> BrokerError | None:
-        builder = RecordBatch(batch.messages, time.time_ns() // 1_000_000)
+        encoded = encode_batch(batch.messages, time.time_ns() // 1_000_000)
         try:
-            await (await self._producer.send_batch(builder, batch.topic, partition=batch.partition))
+            await (await self._producer.send_batch(encoded, batch.topic, partition=batch.partition))
         except _TOO_LARGE:
             return TooLarge()
         except kafka_errors.TopicAuthorizationFailedError:

@@ -6,17 +6,17 @@ Here the messages of a part share their key, time and headers, so only three sma
 
 import struct
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import chain, repeat
 from typing import NamedTuple
 
 import cramjam
-from aiokafka.producer.message_accumulator import BatchBuilder
-from aiokafka.record.util import calc_crc32c
+
+from cannstream.kafka.internals import EncodedBatch, calc_crc32c, encode_varint
 
 _ZSTD, _FORMAT = 4, 2
 # Events are so alike that higher levels gain little.
 _ZSTD_LEVEL = 1
-_KEPT_NUMBERS = 1 << 14
 # Base offset, length from the next field on, leader epoch, format, checksum.
 _FRAME = struct.Struct(">qiibI")
 # Attributes, last offset delta, first and last time, producer id and epoch, base sequence, count.
@@ -26,55 +26,23 @@ _DELTA_WIDTHS = ((1, 64), (2, 8192), (3, 1 << 20), (4, 1 << 27))
 
 
 class Messages(NamedTuple):
+    """One message for each value, in order, all with the same key and headers."""
+
     key: bytes
     headers: list[tuple[str, bytes]]
     values: list[bytes]
 
 
-class _Varints(dict[int, bytes]):
-    """Kafka's zigzag encoding of numbers from 0 up."""
-
-    def __missing__(self, number: int) -> bytes:
-        rest, encoded = number << 1, bytearray()
-        while rest >= 0x80:
-            encoded.append(rest & 0x7F | 0x80)
-            rest >>= 7
-        encoded.append(rest)
-        if number < _KEPT_NUMBERS:
-            self[number] = bytes(encoded)
-        return bytes(encoded)
-
-
-_varint = _Varints().__getitem__
-
-
-class RecordBatch(BatchBuilder):  # type: ignore[misc]
-    """A finished batch, in the shape that `send_batch` takes."""
-
-    def __init__(self, parts: Iterable[Messages], time_ms: int) -> None:
-        pieces: list[bytes] = []
-        self._count = 0
-        for key, headers, values in parts:
-            pieces += _records(_sized(key), _headers(headers), values, self._count)
-            self._count += len(values)
-        head = _HEAD.pack(_ZSTD, self._count - 1, time_ms, time_ms, -1, -1, -1, self._count)
-        checked = head + bytes(cramjam.zstd.compress(b"".join(pieces), level=_ZSTD_LEVEL))
-        self._bytes = _FRAME.pack(0, _FRAME.size - 12 + len(checked), -1, _FORMAT, calc_crc32c(checked)) + checked
-
-    def _build(self) -> bytes:
-        return self._bytes
-
-    def size(self) -> int:
-        return len(self._bytes)
-
-    def record_count(self) -> int:
-        return self._count
-
-    def close(self) -> None:
-        pass
-
-    def closed(self) -> bool:
-        return True
+def encode_batch(parts: Iterable[Messages], time_ms: int) -> EncodedBatch:
+    pieces: list[bytes] = []
+    count = 0
+    for key, headers, values in parts:
+        pieces += _records(_sized(key), _headers(headers), values, count)
+        count += len(values)
+    head = _HEAD.pack(_ZSTD, count - 1, time_ms, time_ms, -1, -1, -1, count)
+    checked = head + bytes(cramjam.zstd.compress(b"".join(pieces), level=_ZSTD_LEVEL))
+    frame = _FRAME.pack(0, _FRAME.size - 12 + len(checked), -1, _FORMAT, calc_crc32c(checked))
+    return EncodedBatch(frame + checked, count)
 
 
 def _records(key: bytes, headers: bytes, values: list[bytes], first: int) -> Iterator[bytes]:
@@ -91,6 +59,13 @@ def _records(key: bytes, headers: bytes, values: list[bytes], first: int) -> Ite
             runs.append(chain.from_iterable(zip(*columns, repeat(headers))))
             start = end
     return chain.from_iterable(runs)  # type: ignore[arg-type]
+
+
+@lru_cache(1 << 14)
+def _varint(number: int) -> bytes:
+    encoded = bytearray()
+    encode_varint(number, encoded.append)
+    return bytes(encoded)
 
 
 def _sized(data: bytes) -> bytes:

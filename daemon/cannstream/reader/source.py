@@ -3,17 +3,14 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from cannstream.events.types import CLASSES, Event, Retraction, UnknownEvent
+from cannstream.kafka.connection import BrokerError, KafkaOptions
 from cannstream.reader.files import Placed, read_file, read_stdin
 from cannstream.reader.framing import Fault
 from cannstream.reader.settling import settle
-
-if TYPE_CHECKING:
-    from cannstream.kafka.connection import KafkaOptions
 
 READABLE_VERSION = 1
 WARNINGS_IN_FULL = 10
@@ -32,7 +29,7 @@ def read(
     *,
     settled: bool = False,
     follow: bool = False,
-    kafka: "KafkaOptions | None" = None,
+    kafka: KafkaOptions | None = None,
 ) -> Iterator[Event]:
     """Iterate the events in a file, on standard input (`"-"`), or in `"kafka://HOST:PORT/TOPIC"`, from the start.
 
@@ -54,9 +51,8 @@ def read(
     return settle(events) if settled else events
 
 
-def _read_kafka(url: str, options: "KafkaOptions | None", follow: bool) -> Iterator[Placed]:
-    # Imported late: these bring in aiokafka and NumPy.
-    from cannstream.kafka.connection import BrokerError, KafkaOptions
+def _read_kafka(url: str, options: KafkaOptions | None, follow: bool) -> Iterator[Placed]:
+    # Imported late: a reader of files need not load aiokafka.
     from cannstream.kafka.topic import read_topic
 
     try:

@@ -22,7 +22,7 @@ from cannstream.events.table import VERSION
 from cannstream.kafka.connection import SMALLEST_MESSAGE_LIMIT, Address, BrokerError, KafkaOptions, connection_arguments
 from cannstream.kafka.producer import Delivery, Disconnected, Producer, TooLarge
 from cannstream.kafka.record_batch import Messages
-from cannstream.kafka.topic import survey
+from cannstream.kafka.topic import fetch_metadata
 from cannstream.sinks.base import Chunk, Oversize
 from cannstream.sinks.queued import QueuedSink, Receipt
 from cannstream.sinks.send_queue import ROUND_BYTES, Batch, SendQueue
@@ -137,7 +137,7 @@ class KafkaSink(QueuedSink):
 
     async def _connect_and_publish(self) -> None:
         arguments = connection_arguments(self._address, self._options)
-        cluster = await survey(self._address, arguments, [], self._known_brokers)
+        cluster = await fetch_metadata(self._address, arguments, [], self._known_brokers)
         self._known_brokers = cluster.brokers
         arguments["bootstrap_servers"] = cluster.server
         producer = Producer(self._address, arguments, self._options.max_message_bytes)
