@@ -22,7 +22,7 @@ from prometheus_client import CollectorRegistry
 
 from cannstream.metrics.health import STALL_SECONDS, Health
 from cannstream.metrics.progress import HealthState
-from cannstream.metrics.server import serve_registry
+from cannstream.metrics.server import serve
 from support.command import COMMAND, environment, metrics_url, wait_for
 from support.stored import write_stored_capture
 
@@ -221,9 +221,7 @@ def served(monkeypatch, variables, health_state):
         monkeypatch.delenv(name, raising=False)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    with serve_registry(
-        "127.0.0.1", 0, CollectorRegistry(), Health(health_state, SimpleNamespace(problem=None))
-    ) as port:
+    with serve("127.0.0.1", 0, CollectorRegistry(), Health(health_state, SimpleNamespace(problem=None))) as port:
         yield f"http://127.0.0.1:{port}"
 
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from cannstream.metrics.health import Health
 from cannstream.metrics.progress import HealthState, Totals
 from cannstream.metrics.registry import Metrics
 from cannstream.metrics.server import MAX_CONNECTIONS, serve
@@ -17,7 +18,9 @@ from support.scrapes import value
 
 def serving(host="127.0.0.1", port=0, health_state=None, sink=None):
     sink = sink or SinkStats()
-    return serve(host, port, Metrics(Totals(), sink, {}), health_state or HealthState(), sink)
+    metrics = Metrics(Totals(), sink, {})
+    metrics.health = Health(health_state or HealthState(), sink)
+    return serve(host, port, metrics.registry, metrics.health)
 
 
 def get(port, path, headers=None, host="127.0.0.1"):

@@ -4,44 +4,44 @@ from collections import defaultdict
 import pytest
 
 from cannstream.sinks.base import Chunk
-from cannstream.sinks.queued import Receipt
+from cannstream.sinks.queued import PendingAck
 from cannstream.sinks.send_queue import ROUND_BYTES, SendQueue
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_whichever_batches_fail_each_key_gets_its_events_once_and_in_order(seed):
-    rng, backlog, receipts = random.Random(seed), SendQueue(), []
+    rng, queue, acks = random.Random(seed), SendQueue(), []
     sent, got = defaultdict(list), defaultdict(list)
-    while len(receipts) < 40 or backlog:
-        if len(receipts) < 40:
+    while len(acks) < 40 or queue:
+        if len(acks) < 40:
             topic, key = rng.choice("ab"), bytes([rng.randrange(5)])
             events = [rng.randbytes(rng.choice([8, 8, 900])) for _ in range(rng.choice([1, 3, 128, 300]))]
-            receipts.append(Receipt(len(events), sum(map(len, events)), 0))
+            acks.append(PendingAck(len(events), sum(map(len, events)), 0))
             sent[topic, key] += events
-            backlog.add(topic, Chunk("task", key, events), receipts[-1])
+            queue.add(topic, Chunk("task", key, events), acks[-1])
         limit = rng.choice([100, 3000, 200_000])
-        batches = backlog.plan(lambda _, key: key[0] % 2, lambda _, limit=limit: limit)
+        batches = queue.plan(lambda _, key: key[0] % 2, lambda _, limit=limit: limit)
         assert len({(batch.topic, batch.partition) for batch in batches}) == len(batches)
         for batch in batches:
             assert batch.events == 1 or 0 < batch.size <= limit
             if rng.random() < 0.7:
-                for waiting, events in batch.parts:
-                    got[batch.topic, waiting.chunk.key] += events
-                for receipt, count, size in backlog.confirm(batch):
-                    receipt.events -= count
-                    receipt.bytes -= size
+                for queued, events in batch.parts:
+                    got[batch.topic, queued.chunk.key] += events
+                for ack, count, size in queue.confirm(batch):
+                    ack.events -= count
+                    ack.bytes -= size
     assert got == sent
-    assert not any(receipt.events or receipt.bytes for receipt in receipts)
+    assert not any(ack.events or ack.bytes for ack in acks)
 
 
 def test_a_round_is_bounded_and_busy_captures_take_turns():
-    backlog, served = SendQueue(), set()
+    queue, served = SendQueue(), set()
     for number in range(12):
-        backlog.add("t", Chunk("task", bytes([number]), [bytes(1000)] * 9000), Receipt(9000, 0, 0))
+        queue.add("t", Chunk("task", bytes([number]), [bytes(1000)] * 9000), PendingAck(9000, 0, 0))
     for _ in range(3):
-        batches = backlog.plan(lambda _, key: key[0], lambda _: 1_000_000)
+        batches = queue.plan(lambda _, key: key[0], lambda _: 1_000_000)
         assert sum(batch.size for batch in batches) <= ROUND_BYTES + 1_000_000
         for batch in batches:
             served.add(batch.partition)
-            list(backlog.confirm(batch))
+            list(queue.confirm(batch))
     assert len(served) == 12

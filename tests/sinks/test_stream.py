@@ -14,7 +14,7 @@ from cannstream.sinks import stream
 from cannstream.sinks.base import Chunk, PipeClosed, SinkError
 from cannstream.sinks.choose import open_sink
 from cannstream.sinks.queued import MAX_PENDING_BYTES
-from cannstream.sinks.tail import ForeignFile, mend
+from cannstream.sinks.tail import ForeignFile, repair_tail
 from support.kafka_sink import ENCODERS, chunk_of, deliver, make_events, started, until_problem
 
 both_encodings = pytest.mark.parametrize("encoding", ["json", "msgpack"])
@@ -27,7 +27,7 @@ def as_stream(events, encoding):
 def mended(path, content, encoding):
     path.write_bytes(content)
     with open(path, "a+b") as file:
-        mend(file.fileno(), encoding)
+        repair_tail(file.fileno(), encoding)
     return path.read_bytes()
 
 
@@ -83,7 +83,7 @@ def test_only_the_ends_of_a_huge_file_are_read(tmp_path, encoding, monkeypatch):
     pread = os.pread
     monkeypatch.setattr(os, "pread", lambda file, size, at: read.append(size) or pread(file, size, at))
     with open(path, "a+b") as file:
-        assert mend(file.fileno(), encoding) == 20
+        assert repair_tail(file.fileno(), encoding) == 20
     assert sum(read) < 2 << 20
 
 

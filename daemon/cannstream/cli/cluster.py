@@ -72,7 +72,7 @@ async def _cluster(values: dict[str, Any]) -> None:
     service = Service(Cluster(gather(ClusterOptions, values)), sink, values["encoding"])
     with ExitStack() as stack:
         if listen := values["listen"] or (_KAFKA_LISTEN if from_kafka else None):
-            server = serve(listen.host, listen.port, service, service.health_state, sink.stats)
+            server = serve(listen.host, listen.port, service.registry, service.health)
             stack.enter_context(common.announced(listen, server))
         if from_kafka:
             from cannstream.cluster.consumer import follow_topic

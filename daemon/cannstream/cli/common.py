@@ -207,9 +207,11 @@ async def unless_stopped(work: Coroutine[Any, Any, None]) -> bool:
 
 
 def listening(listen: Endpoint, daemon: "Daemon", sink: Sink) -> AbstractContextManager[None]:
+    from cannstream.metrics.health import Health
     from cannstream.metrics.server import serve
 
-    return announced(listen, serve(listen.host, listen.port, daemon.metrics, daemon.health_state, sink.stats))
+    health = daemon.metrics.health = Health(daemon.health_state, sink.stats)
+    return announced(listen, serve(listen.host, listen.port, daemon.metrics.registry, health))
 
 
 @contextmanager

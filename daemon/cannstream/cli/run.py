@@ -100,7 +100,7 @@ async def _run(values: dict[str, Any]) -> Totals:
 
 
 def _run_workers(values: dict[str, Any]) -> Totals:
-    from cannstream.metrics.server import serve_registry
+    from cannstream.metrics.server import serve
     from cannstream.service import worker_commands as commands
 
     options, listen = gather(DaemonOptions, values), values["listen"]
@@ -111,7 +111,7 @@ def _run_workers(values: dict[str, Any]) -> Totals:
         common.event_options(values),
         common.chosen_sink(values, append=True),
         state=state,
-        listening=lambda *served: common.announced(listen, serve_registry(listen.host, listen.port, *served)),
+        listening=lambda *served: common.announced(listen, serve(listen.host, listen.port, *served)),
     )
 
 

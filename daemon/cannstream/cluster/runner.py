@@ -29,7 +29,7 @@ class Service:
     def __init__(self, cluster: Cluster, sink: Sink, encoding: str) -> None:
         self.cluster, self.sink = cluster, sink
         self.health_state = HealthState(problems={})
-        self.health: Health | None = None
+        self.health = Health(self.health_state, sink.stats)
         self.registry = CollectorRegistry()
         self.registry.register(ClusterCollector(cluster))
         ProcessCollector(registry=self.registry)

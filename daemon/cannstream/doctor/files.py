@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cannstream.doctor import access
 from cannstream.doctor.result import Grade, Result
-from cannstream.sinks.tail import ForeignFile, mend
+from cannstream.sinks.tail import ForeignFile, repair_tail
 
 _PROBE_FLAGS = os.O_NONBLOCK | os.O_NOCTTY
 _HEAD_BYTES = 32
@@ -100,4 +100,4 @@ def _try_appending(path: Path, encoding: str) -> None:
     # The daemon's own test of the encoding also repairs, so it gets a copy.
     with open(os.memfd_create("head"), "r+b", buffering=0) as copy:
         copy.write(head)
-        mend(copy.fileno(), encoding)
+        repair_tail(copy.fileno(), encoding)

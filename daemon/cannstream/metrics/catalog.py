@@ -7,6 +7,8 @@ from typing import Literal
 
 @dataclass(frozen=True, slots=True)
 class Spec:
+    """All that a scrape says of one metric apart from its values. Its name and labels do not change."""
+
     name: str
     type: Literal["counter", "gauge", "histogram"]
     labels: tuple[str, ...]

@@ -17,6 +17,8 @@ _NOT_SUMMED: dict[str, Callable[[Iterable[float]], float]] = {
 
 
 class Merger:
+    """Adds up the processes' samples. A capture's counter never falls, even when one process's share expires."""
+
     def __init__(self) -> None:
         # Each capture's counter: what each process last said, and what has expired in some of them.
         self._counters: dict[Series, tuple[dict[int, float], float]] = {}

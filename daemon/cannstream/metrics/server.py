@@ -6,34 +6,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from socketserver import ThreadingTCPServer
-from typing import Any, Protocol
+from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
 from cannstream.events.text import printable
-from cannstream.metrics.health import Health, SinkFigures
-from cannstream.metrics.progress import HealthState
+from cannstream.metrics.health import Health
 from cannstream.metrics.systemd import notifying
 
 CLIENT_TIMEOUT_SECONDS = 10
 MAX_CONNECTIONS = 32
 
 
-class Metrics(Protocol):
-    registry: CollectorRegistry
-    health: Health | None
-
-
 @contextmanager
-def serve(host: str, port: int, metrics: Metrics, health_state: HealthState, sink_stats: SinkFigures) -> Iterator[int]:
+def serve(host: str, port: int, registry: CollectorRegistry, health: Health) -> Iterator[int]:
     """Serve while the block runs, and give the port. Raises `OSError` if it cannot bind."""
-    health = metrics.health = Health(health_state, sink_stats)
-    with serve_registry(host, port, metrics.registry, health) as bound:
-        yield bound
-
-
-@contextmanager
-def serve_registry(host: str, port: int, registry: CollectorRegistry, health: Health) -> Iterator[int]:
     with _Server(host, port, registry, health) as server:
         thread = threading.Thread(target=server.serve_forever, args=(None,), name="metrics", daemon=True)
         thread.start()
@@ -48,6 +35,8 @@ def serve_registry(host: str, port: int, registry: CollectorRegistry, health: He
 
 
 class _Server(ThreadingTCPServer):
+    """Hangs up on its oldest client when it is full, so slow ones neither use up descriptors nor keep a probe out."""
+
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = 128
@@ -65,7 +54,6 @@ class _Server(ThreadingTCPServer):
         super().__init__(address, _Handler)  # type: ignore[arg-type]
 
     def process_request(self, request: Any, client_address: Any) -> None:
-        # Hang up on the oldest: slow clients must neither use up descriptors nor keep a probe out.
         with self._clients_lock:
             self._clients.append(request)
             if len(self._clients) > MAX_CONNECTIONS:
@@ -80,6 +68,8 @@ class _Server(ThreadingTCPServer):
 
 
 class _Handler(MetricsHandler):
+    """Answers the three routes. A health check that fails gets status 503 and its reasons, one to a line."""
+
     server: _Server
     timeout = CLIENT_TIMEOUT_SECONDS
 
@@ -93,13 +83,13 @@ class _Handler(MetricsHandler):
                 self.registry = self.server.registry
                 super().do_GET()
             case "/healthz":
-                self._verdict(self.server.health.why_not_alive())
+                self._answer_check(self.server.health.why_not_alive())
             case "/readyz":
-                self._verdict(self.server.health.why_not_ready())
+                self._answer_check(self.server.health.why_not_ready())
             case _:
                 self._answer(HTTPStatus.NOT_FOUND, ["not found: try /metrics, /healthz or /readyz"])
 
-    def _verdict(self, reasons: list[str]) -> None:
+    def _answer_check(self, reasons: list[str]) -> None:
         self._answer(HTTPStatus.SERVICE_UNAVAILABLE if reasons else HTTPStatus.OK, reasons or ["ok"])
 
     def _answer(self, status: HTTPStatus, lines: list[str]) -> None:

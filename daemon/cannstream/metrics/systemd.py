@@ -25,9 +25,9 @@ def notifying(health: Health) -> Iterator[None]:
     if not (address := os.environ.get("NOTIFY_SOCKET")):
         yield
         return
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
-        line.settimeout(_SEND_SECONDS)
-        notifier, done = _Notifier(line, address, health), threading.Event()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection:
+        connection.settimeout(_SEND_SECONDS)
+        notifier, done = _Notifier(connection, address, health), threading.Event()
         thread = threading.Thread(target=notifier.report_until, args=(done,), name="systemd", daemon=True)
         thread.start()
         try:
@@ -39,8 +39,10 @@ def notifying(health: Health) -> Iterator[None]:
 
 
 class _Notifier:
-    def __init__(self, line: socket.socket, address: str, health: Health) -> None:
-        self._line, self._health = line, health
+    """Sends each change of state once, and pings the watchdog only while the daemon is alive."""
+
+    def __init__(self, connection: socket.socket, address: str, health: Health) -> None:
+        self._connection, self._health = connection, health
         self._address = "\0" + address[1:] if address.startswith("@") else address
         self._watchdog_seconds = _watchdog_seconds()
         self._told: dict[str, str] = {}
@@ -64,7 +66,7 @@ class _Notifier:
         if not news:
             return
         try:
-            self._line.sendto("\n".join(news).encode(), self._address)
+            self._connection.sendto("\n".join(news).encode(), self._address)
         except OSError as error:
             if not self._is_failing:
                 log.warning("cannot notify systemd through NOTIFY_SOCKET: %s", error.strerror or error)

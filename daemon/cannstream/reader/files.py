@@ -8,20 +8,17 @@ from collections.abc import Iterator
 from io import BufferedIOBase
 from typing import cast
 
-from cannstream.reader.framing import Framing, framing_for
+from cannstream.reader.framing import Framing, Located, framing_for
 
 CHUNK_BYTES = 1 << 20
 POLL_SECONDS = 0.1
 
-# A value or a `Fault`, after its place: a unit, such as "line", and a number.
-Placed = tuple[str, int, object]
 
-
-def read_stdin() -> Iterator[Placed]:
+def read_stdin() -> Iterator[Located]:
     return _read(cast(BufferedIOBase, sys.stdin.buffer), None)
 
 
-def read_file(path: str, *, follow: bool) -> Iterator[Placed]:
+def read_file(path: str, *, follow: bool) -> Iterator[Located]:
     while True:
         with open(path, "rb") as stream:
             # A pipe's end is final.
@@ -31,7 +28,7 @@ def read_file(path: str, *, follow: bool) -> Iterator[Placed]:
             return
 
 
-def _read(stream: BufferedIOBase, followed: str | None) -> Iterator[Placed]:
+def _read(stream: BufferedIOBase, followed: str | None) -> Iterator[Located]:
     """Read to the end or, for a followed path, until another file has taken its place."""
     framing: Framing | None = None
     pending = b""
@@ -42,12 +39,8 @@ def _read(stream: BufferedIOBase, followed: str | None) -> Iterator[Placed]:
         more_at_hand, final = len(chunk) == CHUNK_BYTES, not (chunk or followed)
         if data := pending + chunk:
             framing = framing or framing_for(data)
-            values = framing.split(data, more_at_hand=more_at_hand, final=final)
-            try:
-                while True:
-                    yield framing.unit, *next(values)
-            except StopIteration as done:
-                pending = data[done.value :]
+            used = yield from framing.split(data, more_at_hand=more_at_hand, final=final)
+            pending = data[used:]
         if final:
             return
         if followed and not more_at_hand:

@@ -21,22 +21,24 @@ _BAD_DATA = (ValueError, TypeError, RecursionError, msgspec.DecodeError, msgpack
 
 
 @dataclass(frozen=True, slots=True)
-class Fault:
-    """Stands where an event should have been."""
+class Unreadable:
+    """Stands in the stream where an event should have been, and says why it could not be read."""
 
     reason: str
     torn_tail: bool = False
 
 
-TORN_TAIL = Fault("the last event is cut short", torn_tail=True)
-_DAMAGED = Fault("damaged MessagePack")
+TORN_TAIL = Unreadable("the last event is cut short", torn_tail=True)
+_DAMAGED = Unreadable("damaged MessagePack")
 
-# Gives each value with its line or offset, and returns the number of bytes it is done with.
-Values = Generator[tuple[int, object], None, int]
+# A value or an `Unreadable`, after its place: a unit, such as "line", and a number.
+Located = tuple[str, int, object]
+# Returns the number of bytes that it is done with.
+Values = Generator[Located, None, int]
 
 
 class JsonLines:
-    unit = "line"
+    """Splits JSON lines that come in pieces, and gives each value with its line number."""
 
     def __init__(self) -> None:
         self._line = 1
@@ -49,28 +51,28 @@ class JsonLines:
         if final:
             yield from self._decode(tail, TORN_TAIL if tail.startswith(b"{") else None)
         elif len(tail) > MAX_EVENT_BYTES:
-            yield self._line, Fault(_TOO_LONG)
+            yield "line", self._line, Unreadable(_TOO_LONG)
         else:
             return len(data) - len(tail)
         return len(data)
 
-    def _decode(self, line: bytes, fault: Fault | None) -> Iterator[tuple[int, object]]:
+    def _decode(self, line: bytes, problem: Unreadable | None) -> Iterator[Located]:
         if not (line := line.removeprefix(BOM_UTF8).strip()):
             return
         try:
-            yield self._line, msgspec.json.decode(line)
+            yield "line", self._line, msgspec.json.decode(line)
         except _BAD_DATA as error:
             # A writer that died in mid-line leaves the next event on the same line.
             first, *rest = line.split(_JSON_OPENING)
             for part in filter(None, (first, *(_JSON_OPENING + part for part in rest))):
                 try:
-                    yield self._line, msgspec.json.decode(part)
+                    yield "line", self._line, msgspec.json.decode(part)
                 except _BAD_DATA:
-                    yield self._line, fault or Fault(str(error))
+                    yield "line", self._line, problem or Unreadable(str(error))
 
 
 class MessagePackMaps:
-    unit = "byte"
+    """Splits MessagePack maps that come in pieces, and gives each value with its offset in the stream."""
 
     def __init__(self) -> None:
         self._offset = 0
@@ -80,14 +82,14 @@ class MessagePackMaps:
         for start, end in pairwise(starts):
             used = start + (yield from self._decode(data[start:end], start))
             if used < end:
-                yield self._offset + used, _DAMAGED
+                yield "byte", self._offset + used, _DAMAGED
         used = starts[-1]
         if not (more_at_hand and used):
             used += yield from self._decode(data[used:], used)
         if final and used < len(data):
-            yield self._offset + used, TORN_TAIL
+            yield "byte", self._offset + used, TORN_TAIL
         elif len(data) - used > MAX_EVENT_BYTES:
-            yield self._offset + used, Fault(_TOO_LONG)
+            yield "byte", self._offset + used, Unreadable(_TOO_LONG)
             used = len(data) - 2 * len(_MSGPACK_OPENING)
         self._offset += used
         return used
@@ -105,7 +107,7 @@ class MessagePackMaps:
                 break
             if not isinstance(value, dict):
                 break
-            yield self._offset + start + used, value
+            yield "byte", self._offset + start + used, value
             used = unpacker.tell()
         return used
 

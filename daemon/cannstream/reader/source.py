@@ -8,8 +8,8 @@ import msgspec
 
 from cannstream.events.types import CLASSES, Event, Retraction, UnknownEvent
 from cannstream.kafka.connection import BrokerError, KafkaOptions
-from cannstream.reader.files import Placed, read_file, read_stdin
-from cannstream.reader.framing import Fault
+from cannstream.reader.files import read_file, read_stdin
+from cannstream.reader.framing import Located, Unreadable
 from cannstream.reader.settling import settle
 
 READABLE_VERSION = 1
@@ -51,7 +51,7 @@ def read(
     return settle(events) if settled else events
 
 
-def _read_kafka(url: str, options: KafkaOptions | None, follow: bool) -> Iterator[Placed]:
+def _read_kafka(url: str, options: KafkaOptions | None, follow: bool) -> Iterator[Located]:
     # Imported late: a reader of files need not load aiokafka.
     from cannstream.kafka.topic import read_topic
 
@@ -62,37 +62,37 @@ def _read_kafka(url: str, options: KafkaOptions | None, follow: bool) -> Iterato
         raise ReadError(str(error)) from error
 
 
-def _events(name: str, values: Iterable[Placed]) -> Iterator[Event]:
+def _events(name: str, values: Iterable[Located]) -> Iterator[Event]:
     skipped = 0
     any_read = False
-    first_fault = ""
+    first_problem = ""
     try:
         for unit, number, value in values:
-            event = value if isinstance(value, Fault) else _typed(value)
-            if not isinstance(event, Fault):
+            event = value if isinstance(value, Unreadable) else _typed(value)
+            if not isinstance(event, Unreadable):
                 any_read = True
                 yield event
                 continue
             skipped += 1
-            fault = f"{unit} {number}: {event.reason}"
-            if not (first_fault or event.torn_tail):
-                first_fault = fault
+            problem = f"{unit} {number}: {event.reason}"
+            if not (first_problem or event.torn_tail):
+                first_problem = problem
             # After the first few, warn ever more rarely: at 16, 32, 64 and so on.
             if skipped <= WARNINGS_IN_FULL or skipped.bit_count() == 1:
-                warnings.warn(f"{name}, {fault} (skipped; {skipped} so far)", ReadWarning, stacklevel=2)
+                warnings.warn(f"{name}, {problem} (skipped; {skipped} so far)", ReadWarning, stacklevel=2)
     except OSError as error:
         raise ReadError(f"cannot read {name}: {error.strerror or error}") from error
-    if first_fault and not any_read:
-        raise ReadError(f"{name} holds no readable event, as UTF-8 JSON lines or MessagePack; {first_fault}")
+    if first_problem and not any_read:
+        raise ReadError(f"{name} holds no readable event, as UTF-8 JSON lines or MessagePack; {first_problem}")
     if skipped > WARNINGS_IN_FULL:
         warnings.warn(f"{name}: skipped {skipped} in all", ReadWarning, stacklevel=2)
 
 
-def _typed(value: object) -> Event | Fault:
+def _typed(value: object) -> Event | Unreadable:
     if not isinstance(value, dict) or type(value.get("v")) is not int or not isinstance(value.get("type"), str):
-        return Fault("not an event: it has no `v` or no `type`")
+        return Unreadable("not an event: it has no `v` or no `type`")
     if value["v"] != READABLE_VERSION:
-        return Fault(f"the event has version {value['v']}, and this release reads {READABLE_VERSION}: upgrade it")
+        return Unreadable(f"the event has version {value['v']}, and this release reads {READABLE_VERSION}: upgrade it")
     try:
         if value.get("retracted"):
             return msgspec.convert(value, Retraction)
@@ -102,4 +102,4 @@ def _typed(value: object) -> Event | Fault:
         # Through JSON, so that the fields are plain values in both encodings.
         return msgspec.convert(value | {"fields": msgspec.json.decode(msgspec.json.encode(own))}, UnknownEvent)
     except (msgspec.ValidationError, TypeError, RecursionError) as error:
-        return Fault(f"bad event of type {value['type'][:40]!r}: {error}")
+        return Unreadable(f"bad event of type {value['type'][:40]!r}: {error}")

@@ -1,8 +1,4 @@
-"""What the pipeline asks of every sink.
-
-A sink takes chunks in order and acknowledges them in order, so one number says how much is safe. It never gives up on
-a chunk because of an outage: it stays `full`, and the pipeline stops reading.
-"""
+"""What the daemon asks of every sink."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -53,10 +49,15 @@ class SinkStats:
 
 
 class Sink(ABC):
+    """Takes chunks in order and acknowledges them in order, so one number says how much is safe.
+
+    It never gives up on a chunk because of an outage: it stays `full`, and the daemon stops reading.
+    """
+
     def __init__(self) -> None:
         self.stats = SinkStats()
         self.sent = 0
-        # Parcels delivered, counted from the first with no gap.
+        # Chunks delivered, counted from the first with no gap.
         self.acknowledged = 0
         # Called with the seconds from `send` to the acknowledgement, for each chunk.
         self.on_acknowledged: Callable[[float], None] = lambda seconds: None

@@ -13,7 +13,7 @@ from pathlib import Path
 from cannstream.kafka.connection import BrokerError, KafkaOptions, parse_address
 from cannstream.sinks.base import Sink, SinkError
 from cannstream.sinks.stream import StreamSink
-from cannstream.sinks.tail import ForeignFile, mend
+from cannstream.sinks.tail import ForeignFile, repair_tail
 from cannstream.sinks.write_lock import WriteLock
 
 log = logging.getLogger(__name__)
@@ -44,12 +44,10 @@ def open_sink(target: str, encoding: str, *, append: bool, kafka: KafkaOptions, 
             # Workers share one descriptor, or the first to finish could end the reader before the last had begun.
             opener = partial(os.open, path, os.O_WRONLY)
             return StreamSink(name, opener() if shared else opener, encoding, write_lock=write_lock)
-        successor = partial(_successor, path.absolute(), encoding, shared) if append else None
-        return StreamSink(name, _open_file(path, encoding, append), encoding, successor, write_lock=write_lock)
+        reopen = partial(_reopen, path.absolute(), encoding, shared) if append else None
+        return StreamSink(name, _open_file(path, encoding, append), encoding, reopen, write_lock=write_lock)
     except OSError as error:
         raise SinkError(f"cannot write to {name}: {error.strerror}") from None
-    except ForeignFile as error:
-        raise SinkError(f"cannot append to {name}: {error}") from None
 
 
 def _open_kafka(url: str, encoding: str, options: KafkaOptions) -> Sink:
@@ -71,25 +69,24 @@ def _open_file(path: Path, encoding: str, append: bool, lock: int = fcntl.LOCK_E
             _lock(descriptor, lock)
             if not append:
                 os.ftruncate(descriptor, 0)
-            elif cut := mend(descriptor, encoding):
+            elif cut := repair_tail(descriptor, encoding):
                 log.warning("cut a half-written event (%d bytes) off the end of %r", cut, str(path))
-    except BaseException:
+    except BaseException as error:
         os.close(descriptor)
+        if isinstance(error, ForeignFile):
+            raise SinkError(f"cannot append to {str(path)!r}: {error}") from None
         raise
     return descriptor
 
 
-def _successor(path: Path, encoding: str, shared: bool, descriptor: int) -> int | None:
+def _reopen(path: Path, encoding: str, shared: bool, descriptor: int) -> int | None:
     """The file now at `path`, if the one that is open was rotated or removed."""
     with suppress(FileNotFoundError):
         if os.path.samestat(path.stat(), os.fstat(descriptor)):
             return None
     log.info("%r was moved or removed, so events go to a new file of that name", str(path))
-    try:
-        # Each worker opens it for itself. A shared lock still keeps out a command that is starting.
-        return _open_file(path, encoding, append=True, lock=fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
-    except ForeignFile as error:
-        raise SinkError(f"cannot append to {str(path)!r}: {error}") from None
+    # Each worker opens it for itself. A shared lock still keeps out a command that is starting.
+    return _open_file(path, encoding, append=True, lock=fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
 
 
 def _lock(descriptor: int, kind: int) -> None:

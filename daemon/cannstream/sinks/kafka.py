@@ -1,8 +1,7 @@
-"""Publishes events to Kafka, and outlasts its faults.
+"""Publishes events to Kafka.
 
-Delivery has a thread and an event loop of its own. Compression then never holds up the pipeline, a busy pipeline never
-looks like a slow broker, and a producer can be dropped whole. After any fault a new producer sends again all that
-was not acknowledged.
+Delivery has a thread and an event loop of its own. Compression then never holds up the daemon, a busy daemon never
+looks like a slow broker, and a producer can be dropped whole.
 """
 
 import asyncio
@@ -24,7 +23,7 @@ from cannstream.kafka.producer import Delivery, Disconnected, Producer, TooLarge
 from cannstream.kafka.record_batch import Messages
 from cannstream.kafka.topic import fetch_metadata
 from cannstream.sinks.base import Chunk, Oversize
-from cannstream.sinks.queued import QueuedSink, Receipt
+from cannstream.sinks.queued import PendingAck, QueuedSink
 from cannstream.sinks.send_queue import ROUND_BYTES, Batch, SendQueue
 
 log = logging.getLogger(__name__)
@@ -38,6 +37,8 @@ _LIMIT_SECONDS = 60.0
 
 
 class KafkaSink(QueuedSink):
+    """Delivers each key's events in order, at least once. After a fault, a new producer sends what is unconfirmed."""
+
     def __init__(self, address: Address, encoding: str, options: KafkaOptions) -> None:
         """Raises `BrokerError` for options that no broker could make right."""
         super().__init__()
@@ -50,14 +51,14 @@ class KafkaSink(QueuedSink):
         self._address = address
         self._encoding = encoding
         self._options = options
-        self._inbox: deque[tuple[Chunk, Receipt]] = deque()
+        self._inbox: deque[tuple[Chunk, PendingAck]] = deque()
         self._closing = self._will_wake = False
         self._work: asyncio.Task[None] | None = None
         self._oversize_logged_at: deque[float] = deque(maxlen=_OVERSIZE_LOGS_A_MINUTE)
 
         # These belong to the thread.
-        self._mail = asyncio.Event()
-        self._backlog = SendQueue()
+        self._has_chunks = asyncio.Event()
+        self._queue = SendQueue()
         self._topics = set() if "{type}" in address.topic else {address.topic}
         self._limits: dict[str, tuple[int, float]] = {}
         self._known_brokers: tuple[str, ...] = ()
@@ -74,8 +75,8 @@ class KafkaSink(QueuedSink):
                     self._work.get_loop().call_soon_threadsafe(self._work.cancel)
         await self._join()
 
-    def _enqueue(self, chunk: Chunk, receipt: Receipt) -> None:
-        self._inbox.append((chunk, receipt))
+    def _enqueue(self, chunk: Chunk, ack: PendingAck) -> None:
+        self._inbox.append((chunk, ack))
         # Not at once: the chunks of one turn then share a request, and the threads do not fight for the interpreter.
         if self._loop and not self._will_wake:
             self._will_wake = True
@@ -85,13 +86,13 @@ class KafkaSink(QueuedSink):
         self._will_wake = False
         if self._work:
             with contextlib.suppress(RuntimeError):
-                self._work.get_loop().call_soon_threadsafe(self._mail.set)
+                self._work.get_loop().call_soon_threadsafe(self._has_chunks.set)
 
-    def _confirmed(self, parts: list[tuple[Receipt, int, int]]) -> None:
+    def _confirmed(self, parts: list[tuple[PendingAck, int, int]]) -> None:
         for part in parts:
             self._settle(*part)
 
-    def _dropped(self, chunk: Chunk, receipt: Receipt, event: bytes, limit: str) -> None:
+    def _dropped(self, chunk: Chunk, ack: PendingAck, event: bytes, limit: str) -> None:
         oversize = self._describe(event)
         self.stats.oversize_events += 1
         now, logged_at = time.monotonic(), self._oversize_logged_at
@@ -99,8 +100,8 @@ class KafkaSink(QueuedSink):
             logged_at.append(now)
             log.error("dropped event %s: its %d bytes are over %s", oversize.id, len(event), limit)
         if chunk.on_oversize and (notice := chunk.on_oversize(oversize)):
-            self._extend(receipt, notice)
-        self._settle(receipt, 1, len(event), delivered=False)
+            self._extend(ack, notice)
+        self._settle(ack, 1, len(event), delivered=False)
 
     def _describe(self, event: bytes) -> Oversize:
         try:
@@ -130,7 +131,7 @@ class KafkaSink(QueuedSink):
                 if was_working:
                     pause = FIRST_RETRY_SECONDS
                 if not (was_working and isinstance(error, Disconnected)):
-                    self._tell(self._stalled, str(error))
+                    self._call_on_loop(self._stalled, str(error))
                     # At random, so that a thousand nodes do not come back in step.
                     await asyncio.sleep(pause * random.uniform(0.5, 1))
                     pause = min(2 * pause, LONGEST_RETRY_SECONDS)
@@ -150,38 +151,31 @@ class KafkaSink(QueuedSink):
     async def _publish(self, producer: Producer) -> None:
         check_at = 0.0
         while not self._closing:
-            self._collect_mail()
+            self._empty_inbox()
             if not producer.knows(self._topics):
                 await producer.check(self._topics)
-            elif self._backlog:
-                await self._send_round(producer)
-                self._note_success()
-                check_at = time.monotonic() + IDLE_CHECK_SECONDS
-            elif time.monotonic() >= check_at:
-                await producer.check(self._topics)
-                self._note_success()
+            elif self._queue or time.monotonic() >= check_at:
+                await (self._send_round(producer) if self._queue else producer.check(self._topics))
+                if not self._working:
+                    self._working = True
+                    self._call_on_loop(self._recovered)
                 check_at = time.monotonic() + IDLE_CHECK_SECONDS
             else:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(check_at - time.monotonic()):
-                        await self._mail.wait()
+                        await self._has_chunks.wait()
 
-    def _collect_mail(self) -> None:
-        self._mail.clear()
+    def _empty_inbox(self) -> None:
+        self._has_chunks.clear()
         while self._inbox:
-            chunk, receipt = self._inbox.popleft()
+            chunk, ack = self._inbox.popleft()
             topic = chunk.topic or self._address.topic_for(chunk.type)
             self._topics.add(topic)
-            self._backlog.add(topic, chunk, receipt)
-
-    def _note_success(self) -> None:
-        if not self._working:
-            self._working = True
-            self._tell(self._recovered)
+            self._queue.add(topic, chunk, ack)
 
     async def _send_round(self, producer: Producer) -> None:
         batches = []
-        for batch in self._backlog.plan(producer.partition_of, self._limit_of):
+        for batch in self._queue.plan(producer.partition_of, self._limit_of):
             if batch.size > self._options.max_message_bytes:
                 self._drop(batch, "--kafka-max-message-bytes")
             else:
@@ -192,7 +186,7 @@ class KafkaSink(QueuedSink):
         faults = []
         for batch, fault in zip(batches, await producer.deliver(deliveries), strict=True):
             if not fault:
-                self._tell(self._confirmed, list(self._backlog.confirm(batch)))
+                self._call_on_loop(self._confirmed, list(self._queue.confirm(batch)))
             elif not isinstance(fault, TooLarge):
                 faults.append(fault)
             elif batch.events == 1:
@@ -205,8 +199,8 @@ class KafkaSink(QueuedSink):
 
     def _messages(self, batch: Batch) -> Iterator[Messages]:
         common = [("encoding", self._encoding.encode()), ("version", b"%d" % VERSION)]
-        for waiting, events in batch.parts:
-            chunk = waiting.chunk
+        for queued, events in batch.parts:
+            chunk = queued.chunk
             headers = [("type", chunk.type.encode()), *common]
             if self._options.pack:
                 # A pack is made from the batch as planned, so it shrinks with a batch that was refused as too large.
@@ -219,6 +213,6 @@ class KafkaSink(QueuedSink):
         return limit if time.monotonic() < until else min(self._options.max_message_bytes, ROUND_BYTES)
 
     def _drop(self, batch: Batch, limit: str) -> None:
-        [(waiting, [event])] = batch.parts
-        [(receipt, _, _)] = self._backlog.confirm(batch)
-        self._tell(self._dropped, waiting.chunk, receipt, event, limit)
+        [(queued, [event])] = batch.parts
+        [(ack, _, _)] = self._queue.confirm(batch)
+        self._call_on_loop(self._dropped, queued.chunk, ack, event, limit)

@@ -1,4 +1,4 @@
-"""What all sinks share: a thread that delivers, and the books of what is pending and what is acknowledged."""
+"""What all sinks share: a thread that delivers, and a count of what is pending and what is acknowledged."""
 
 import asyncio
 import contextlib
@@ -16,13 +16,13 @@ from cannstream.sinks.base import Chunk, Sink, SinkError
 log = logging.getLogger(__name__)
 
 MAX_PENDING_BYTES = 32 << 20
-MAX_PENDING_PARCELS = 10_000
+MAX_PENDING_CHUNKS = 10_000
 _CLOSE_SECONDS = 1.5
 
 
 @dataclass(slots=True)
-class Receipt:
-    """What is left of one chunk to deliver."""
+class PendingAck:
+    """What is left to deliver of one chunk. The chunk is acknowledged once no events are left."""
 
     events: int
     bytes: int
@@ -30,11 +30,11 @@ class Receipt:
 
 
 class QueuedSink(Sink):
-    """Parcels may be delivered in any order and in parts. Only `_deliver` and `_tell` run in the thread."""
+    """Acknowledges chunks in order, though its thread may deliver them in any order and in parts."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._receipts: deque[Receipt] = deque()
+        self._acks: deque[PendingAck] = deque()
         self._changed = asyncio.Event()
         self._error: SinkError | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -42,12 +42,12 @@ class QueuedSink(Sink):
         self._warned: set[str] = set()
 
     @abstractmethod
-    def _enqueue(self, chunk: Chunk, receipt: Receipt) -> None:
+    def _enqueue(self, chunk: Chunk, ack: PendingAck) -> None:
         """Take a chunk that has events, and `_settle` them later."""
 
     @abstractmethod
     def _deliver(self) -> None:
-        """Deliver until the sink is closed, passing the results to the event loop through `_tell`."""
+        """Runs in the thread until the sink is closed, and passes every result through `_call_on_loop`."""
 
     async def start(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -56,24 +56,24 @@ class QueuedSink(Sink):
 
     def send(self, chunk: Chunk) -> None:
         self._raise_if_failed()
-        receipt = Receipt(len(chunk.events), sum(map(len, chunk.events)), time.monotonic())
-        self._receipts.append(receipt)
+        ack = PendingAck(len(chunk.events), sum(map(len, chunk.events)), time.monotonic())
+        self._acks.append(ack)
         self.sent += 1
-        self.stats.pending_bytes += receipt.bytes
+        self.stats.pending_bytes += ack.bytes
         if chunk.events:
-            self._enqueue(chunk, receipt)
+            self._enqueue(chunk, ack)
         else:
-            self._settle(receipt, 0, 0)
+            self._settle(ack, 0, 0)
 
     @property
     def full(self) -> bool:
-        return self.stats.pending_bytes >= MAX_PENDING_BYTES or len(self._receipts) >= MAX_PENDING_PARCELS
+        return self.stats.pending_bytes >= MAX_PENDING_BYTES or len(self._acks) >= MAX_PENDING_CHUNKS
 
     async def room(self) -> None:
         await self._until(lambda: not self.full)
 
     async def flush(self) -> None:
-        await self._until(lambda: not self._receipts)
+        await self._until(lambda: not self._acks)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         self._raise_if_failed()
@@ -82,24 +82,24 @@ class QueuedSink(Sink):
             await self._changed.wait()
             self._raise_if_failed()
 
-    def _extend(self, receipt: Receipt, chunk: Chunk) -> None:
-        """Deliver one more chunk before this receipt is acknowledged."""
+    def _extend(self, ack: PendingAck, chunk: Chunk) -> None:
+        """Deliver one more chunk before the one that `ack` stands for is acknowledged."""
         size = sum(map(len, chunk.events))
-        receipt.events += len(chunk.events)
-        receipt.bytes += size
+        ack.events += len(chunk.events)
+        ack.bytes += size
         self.stats.pending_bytes += size
-        self._enqueue(chunk, receipt)
+        self._enqueue(chunk, ack)
 
-    def _settle(self, receipt: Receipt, events: int, size: int, delivered: bool = True) -> None:
-        receipt.events -= events
-        receipt.bytes -= size
+    def _settle(self, ack: PendingAck, events: int, size: int, delivered: bool = True) -> None:
+        ack.events -= events
+        ack.bytes -= size
         self.stats.pending_bytes -= size
         if delivered:
             self.stats.events += events
             self.stats.bytes += size
-        while self._receipts and not self._receipts[0].events:
+        while self._acks and not self._acks[0].events:
             self.acknowledged += 1
-            self.on_acknowledged(time.monotonic() - self._receipts.popleft().sent_at)
+            self.on_acknowledged(time.monotonic() - self._acks.popleft().sent_at)
         self._changed.set()
 
     def _stalled(self, problem: str) -> None:
@@ -135,14 +135,14 @@ class QueuedSink(Sink):
         try:
             self._deliver()
         except SinkError as error:
-            self._tell(self._fail, error)
+            self._call_on_loop(self._fail, error)
         except Exception as error:
             log.exception("the sink has crashed")
-            self._tell(self._fail, SinkError(f"the sink has crashed: {error!r}"))
+            self._call_on_loop(self._fail, SinkError(f"the sink has crashed: {error!r}"))
         finally:
-            self._tell(self._finished.set)
+            self._call_on_loop(self._finished.set)
 
-    def _tell(self, callback: Callable[..., None], *arguments: Any) -> None:
+    def _call_on_loop(self, callback: Callable[..., None], *arguments: Any) -> None:
         assert self._loop
         # The thread can outlive the loop.
         with contextlib.suppress(RuntimeError):

@@ -1,8 +1,4 @@
-"""Writes events to standard output, a file or a pipe.
-
-A thread of its own does the writing, on a bare descriptor, so a reader that stops holds up neither the event loop nor
-the exit of the process.
-"""
+"""Writes events to standard output, a file or a pipe."""
 
 import asyncio
 import errno
@@ -16,7 +12,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from cannstream.sinks.base import Chunk, PipeClosed, SinkError
-from cannstream.sinks.queued import QueuedSink, Receipt
+from cannstream.sinks.queued import PendingAck, QueuedSink
 from cannstream.sinks.write_lock import WriteLock
 
 RETRY_SECONDS = 0.5
@@ -26,28 +22,30 @@ _GATHER_BYTES = 4 << 20
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 # Given a file's descriptor: None while that is the file to write to, or else a descriptor of the one in its place.
-Successor = Callable[[int], int | None]
+Reopen = Callable[[int], int | None]
 
 
 class StreamSink(QueuedSink):
+    """Writes to a bare descriptor from its thread, so a reader that stops holds up neither the loop nor the exit."""
+
     def __init__(
         self,
         name: str,
         output: int | Callable[[], int],
         encoding: str,
-        successor: Successor | None = None,
+        reopen: Reopen | None = None,
         *,
         write_lock: WriteLock | None = None,
     ) -> None:
         """Takes over the descriptor `output`. Give a function instead where opening may block."""
         super().__init__()
-        self._successor = successor
+        self._reopen = reopen
         self._write_lock = write_lock or nullcontext()
         self._name = name
         self._output = output
         self._is_file = isinstance(output, int) and stat.S_ISREG(os.fstat(output).st_mode)
         self._ending = b"\n" if encoding == "json" else b""
-        self._queue: queue.SimpleQueue[tuple[Chunk, Receipt] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Chunk, PendingAck] | None] = queue.SimpleQueue()
         self._closing = threading.Event()
         self._busy_since: float | None = None
         self._watcher: asyncio.Task[None] | None = None
@@ -77,8 +75,8 @@ class StreamSink(QueuedSink):
         if await self._join() and isinstance(self._output, int):
             os.close(self._output)
 
-    def _enqueue(self, chunk: Chunk, receipt: Receipt) -> None:
-        self._queue.put((chunk, receipt))
+    def _enqueue(self, chunk: Chunk, ack: PendingAck) -> None:
+        self._queue.put((chunk, ack))
 
     async def _watch(self) -> None:
         blocked = f"{self._name} is not taking data"
@@ -89,11 +87,11 @@ class StreamSink(QueuedSink):
                 # Not logged: a pager does this to its writer all the time.
                 self.stats.problem = blocked if since and time.monotonic() - since > BLOCKED_SECONDS else None
 
-    def _written(self, receipts: list[Receipt]) -> None:
+    def _written(self, acks: list[PendingAck]) -> None:
         if not self._error:
             self._recovered()
-        for receipt in receipts:
-            self._settle(receipt, receipt.events, receipt.bytes)
+        for ack in acks:
+            self._settle(ack, ack.events, ack.bytes)
 
     # The rest runs in the thread.
 
@@ -112,27 +110,27 @@ class StreamSink(QueuedSink):
     def _write_next(self, descriptor: int) -> bool:
         self._busy_since = None
         events: list[bytes] = []
-        receipts: list[Receipt] = []
+        acks: list[PendingAck] = []
         size = 0
-        while not receipts or (size < _GATHER_BYTES and not self._queue.empty()):
+        while not acks or (size < _GATHER_BYTES and not self._queue.empty()):
             item = self._queue.get()
             if item is None or self._closing.is_set():
                 return False
-            chunk, receipt = item
+            chunk, ack = item
             events += chunk.events
-            receipts.append(receipt)
-            size += receipt.bytes
+            acks.append(ack)
+            size += ack.bytes
         self._busy_since = time.monotonic()
         data = memoryview(self._ending.join([*events, b""]))
         with self._write_lock:
-            if self._is_file and self._successor and (successor := self._successor(descriptor)) is not None:
+            if self._is_file and self._reopen and (new := self._reopen(descriptor)) is not None:
                 # The number stays the same, since `sync` may be using it. It will no longer reach the old file.
                 os.fsync(descriptor)
-                os.dup2(successor, descriptor, inheritable=False)
-                os.close(successor)
+                os.dup2(new, descriptor, inheritable=False)
+                os.close(new)
             if self._closing.is_set() or not self._write(descriptor, data):
                 return False
-        self._tell(self._written, receipts)
+        self._call_on_loop(self._written, acks)
         return True
 
     def _write(self, descriptor: int, data: memoryview) -> bool:
@@ -152,7 +150,7 @@ class StreamSink(QueuedSink):
                     done = 0
                 if error.errno not in _OUT_OF_SPACE:
                     raise
-                self._tell(self._stalled, f"cannot write to {self._name}: {error.strerror}")
+                self._call_on_loop(self._stalled, f"cannot write to {self._name}: {error.strerror}")
                 if self._closing.wait(RETRY_SECONDS):
                     return False
         return True

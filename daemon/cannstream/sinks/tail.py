@@ -30,7 +30,7 @@ class ForeignFile(Exception):
     """Events added to this file could not be read back."""
 
 
-def mend(descriptor: int, encoding: str) -> int:
+def repair_tail(descriptor: int, encoding: str) -> int:
     """Leave the file ending where a new event can begin. Returns how many bytes were cut off."""
     size = os.fstat(descriptor).st_size
     head = os.pread(descriptor, 32, 0)

@@ -7,6 +7,7 @@ class WriteLock:
     """Unlike a file lock, it is not given back when its holder is killed.
 
     So nothing is ever written after half an event, which stays at the end of the file, where the next start cuts it.
+    The lock of `multiprocessing` needs /dev/shm, which the systemd unit hides.
     """
 
     def __init__(self) -> None:
