@@ -160,9 +160,9 @@ def test_memory_is_bounded(monkeypatch):
     for event in job(steps=100, pace=slow(3)):
         cluster.feed(event, 0)
     assert named(cluster.finish(0)) == [("straggler", 3)]
-    assert sum(len(lane) for member in cluster._members.values() for lane in member.lanes.values()) <= 1600
+    assert sum(len(each) for capture in cluster._captures.values() for each in capture.histories.values()) <= 1600
     assert [each["state"] for each in cluster.tick(10_000)] == ["cleared"]
-    assert not cluster._members
+    assert not cluster._captures
 
 
 def test_odd_values_cost_only_their_events():

@@ -63,13 +63,13 @@ def cluster(**values: Any) -> None:
 
 async def _cluster(values: dict[str, Any]) -> None:
     from cannstream.cluster.core import Cluster, ClusterOptions
-    from cannstream.cluster.runner import Service
+    from cannstream.cluster.runner import ClusterRunner
     from cannstream.metrics.server import serve
 
     source = values["source"]
     from_kafka = is_kafka(source)
     sink = common.chosen_sink(values, append=True)
-    service = Service(Cluster(gather(ClusterOptions, values)), sink, values["encoding"])
+    service = ClusterRunner(Cluster(gather(ClusterOptions, values)), sink, values["encoding"])
     with ExitStack() as stack:
         if listen := values["listen"] or (_KAFKA_LISTEN if from_kafka else None):
             server = serve(listen.host, listen.port, service.registry, service.health)

@@ -99,7 +99,7 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     from cannstream.cli.demo_view import DemoView
     from cannstream.cluster.collector import ClusterCollector
     from cannstream.cluster.core import TYPES, Cluster, ClusterOptions
-    from cannstream.cluster.runner import TICK_SECONDS, Service
+    from cannstream.cluster.runner import TICK_SECONDS, ClusterRunner
     from cannstream.demo.job import InjectedFault, Job
     from cannstream.demo.observed_sink import ObservedSink
     from cannstream.service.daemon import Daemon
@@ -110,7 +110,7 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     sink = ObservedSink(common.chosen_sink(values, append=True), values["encoding"])
     daemon = Daemon(options, common.event_options(values), sink, state=state)
     cluster = Cluster(ClusterOptions(hang_seconds=HANG_SECONDS))
-    service = Service(cluster, sink, values["encoding"])
+    service = ClusterRunner(cluster, sink, values["encoding"])
     sink.listen(TYPES, lambda event: cluster.feed(event, time.time()))
     daemon.metrics.registry.register(ClusterCollector(cluster))
     ranks: int = values["ranks"]

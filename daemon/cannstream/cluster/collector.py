@@ -7,10 +7,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from cannstream.cluster.core import Cluster
-from cannstream.cluster.describe import ADVICE
+from cannstream.cluster.verdict import ADVICE
 
 
 class ClusterCollector(Collector):
+    """Reports the latest judgement, whole, from any thread."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
 

@@ -18,7 +18,7 @@ from aiokafka import ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import KafkaError
 
 from cannstream.cluster.core import FORGET_SECONDS, TYPES
-from cannstream.cluster.runner import TICK_SECONDS, Service
+from cannstream.cluster.runner import TICK_SECONDS, ClusterRunner
 from cannstream.events.labels import job_of
 from cannstream.events.table import Fields
 from cannstream.kafka.connection import Address, BrokerError, KafkaOptions, connection_arguments, parse_address
@@ -35,16 +35,16 @@ _MOST_METADATA_BYTES = 4000
 _WANTED = frozenset(name.encode() for name in TYPES)
 
 
-async def follow_topic(service: Service, url: str, options: KafkaOptions, group: str) -> None:
+async def follow_topic(runner: ClusterRunner, url: str, options: KafkaOptions, group: str) -> None:
     """Runs until cancelled, through outages."""
     address = parse_address(url)
     connection_arguments(address, options)
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
-    problems = service.health_state.problems
+    problems = runner.health_state.problems
     problems["source"] = f"not yet reading from Kafka at {address}"
     while True:
         try:
-            await _Membership(service, address, options, group).run()
+            await _GroupConsumer(runner, address, options, group).run()
         except (BrokerError, KafkaError, TimeoutError) as error:
             problem = (
                 str(error) if isinstance(error, BrokerError) else f"cannot read from Kafka at {address}: {error!r}"
@@ -52,16 +52,16 @@ async def follow_topic(service: Service, url: str, options: KafkaOptions, group:
             if problems.get("source") != problem:
                 log.warning("%s; will keep trying", problem)
             problems["source"] = problem
-            service.health_state.last_turn = time.monotonic()
+            runner.health_state.last_turn = time.monotonic()
             await asyncio.sleep(1)
 
 
 @dataclass(slots=True)
-class _Place:
-    """One partition that this process owns."""
+class _OwnedPartition:
+    """What this process must know of a partition to hand it to its next owner."""
 
     # Where it ended when it was assigned. Until there, what is read is the past.
-    present: int
+    end_offset: int
     # Offsets, each with the time at which reading had reached it. The first is the one to commit.
     marks: deque[tuple[float, int]]
     # The jobs and groups that it carries.
@@ -69,11 +69,13 @@ class _Place:
     inherited: list[Fields] = field(default_factory=list)
 
 
-class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
-    def __init__(self, service: Service, address: Address, options: KafkaOptions, group: str) -> None:
-        self._service, self._address, self._options, self._group = service, address, options, group
+class _GroupConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
+    """Feeds its partitions to the cluster, and lets it judge only once it has caught up with all of them."""
+
+    def __init__(self, runner: ClusterRunner, address: Address, options: KafkaOptions, group: str) -> None:
+        self._runner, self._address, self._options, self._group = runner, address, options, group
         self._topics = sorted({address.topic_for(name) for name in TYPES})
-        self._places: dict[TopicPartition, _Place] = {}
+        self._owned: dict[TopicPartition, _OwnedPartition] = {}
         self._assigned: set[TopicPartition] | None = None
         self._is_current = self._is_shared = False
         self._rebalances = 0
@@ -82,7 +84,7 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         arguments = connection_arguments(self._address, self._options)
         found = await fetch_metadata(self._address, arguments, self._topics)
         found.check_readable(self._address)
-        self._partitions = len(found.partitions)
+        self._partition_count = len(found.partitions)
         self._consumer = Consumer(
             found.server, arguments, group_id=self._group, heartbeat_interval_ms=1000, metadata_max_age_ms=10_000
         )
@@ -95,28 +97,28 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         self._rebalances += 1
         if was_current:
             await self._commit()
-        self._places = {}
+        self._owned = {}
 
     async def on_partitions_assigned(self, assigned: Iterable[TopicPartition]) -> None:
         self._rebalances += 1
         self._assigned = set(assigned)
 
     async def _read(self) -> None:
-        service, consumer = self._service, self._consumer
+        runner, consumer = self._runner, self._consumer
         ticked_at = committed_at = answered_at = time.monotonic()
         while True:
-            service.health_state.last_turn = time.monotonic()
+            runner.health_state.last_turn = time.monotonic()
             if self._assigned is not None:
                 await self._take_over()
             fetched = await consumer.poll(0.2)
             if self._assigned is not None:
                 continue
             for partition, messages in fetched.items():
-                if place := self._places.get(partition):
+                if owned := self._owned.get(partition):
                     for message in messages:
                         if dict(message.headers).get("type", b"capture") in _WANTED:
                             for event in decode(message):
-                                self._hear(place, event, message.key)
+                                self._feed(owned, event, message.key)
             now = time.monotonic()
             if fetched:
                 answered_at = now
@@ -125,22 +127,22 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
                 await fetch_metadata(self._address, connection_arguments(self._address, self._options), [])
                 answered_at = now
             if now - ticked_at >= TICK_SECONDS and await self._has_caught_up():
-                findings = service.cluster.tick(time.time())
+                findings = runner.cluster.tick(time.time())
                 ticked_at = now if time.monotonic() - now < TICK_SECONDS / 2 else time.monotonic()
-                service.send(findings)
-                figures = service.cluster.figures
-                in_use = figures.ranks.keys() | {(each.get("job", ""), each["group"]) for each in figures.open_findings}
-                for place in self._places.values():
-                    place.groups &= in_use
+                runner.send(findings)
+                figures = runner.cluster.figures
+                in_use = figures.ranks.keys() | {_group_of(each) for each in figures.open_findings}
+                for owned in self._owned.values():
+                    owned.groups &= in_use
                 if findings or now - committed_at >= _COMMIT_SECONDS:
                     committed_at = now
                     await self._commit()
 
-    def _hear(self, place: _Place, event: Fields, key: bytes | None) -> None:
-        self._service.cluster.feed(event, time.time())
+    def _feed(self, owned: _OwnedPartition, event: Fields, key: bytes | None) -> None:
+        self._runner.cluster.feed(event, time.time())
         labels, group = event.get("labels"), event.get("group")
         if isinstance(group, str):
-            place.groups.add((job_of(labels) if isinstance(labels, dict) else "", group))
+            owned.groups.add((job_of(labels) if isinstance(labels, dict) else "", group))
             if self._is_shared and key == f"{event.get('node')}/{event.get('capture')}".encode():
                 self._is_shared = False
                 log.warning("this topic is keyed by capture, so each process sees only some ranks; see docs/cluster.md")
@@ -148,8 +150,8 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
     async def _take_over(self) -> None:
         consumer, assigned, rebalances = self._consumer, list(self._assigned or ()), self._rebalances
         self._assigned = None
-        self._service.cluster.forget()
-        places = {}
+        self._runner.cluster.forget()
+        owned = {}
         if assigned:
             async with asyncio.timeout(STALL_SECONDS):
                 ends = await consumer.end_offsets(assigned)
@@ -164,51 +166,53 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
                 else:
                     start, inherited = recent[partition].offset if recent[partition] else ends[partition], []
                 consumer.seek(partition, start)
-                groups = {(event.get("job", ""), event["group"]) for event in inherited}
-                places[partition] = _Place(ends[partition], deque([(time.monotonic(), start)]), groups, inherited)
-        self._places, self._is_shared = places, len(assigned) < self._partitions
-        self._service.health_state.problems.pop("source", None)
-        log.info("reading %d of the topic's %d partitions", len(assigned), self._partitions)
+                groups = {_group_of(event) for event in inherited}
+                owned[partition] = _OwnedPartition(
+                    ends[partition], deque([(time.monotonic(), start)]), groups, inherited
+                )
+        self._owned, self._is_shared = owned, len(assigned) < self._partition_count
+        self._runner.health_state.problems.pop("source", None)
+        log.info("reading %d of the topic's %d partitions", len(assigned), self._partition_count)
 
     async def _has_caught_up(self) -> bool:
-        places, rebalances = self._places, self._rebalances
-        if not places or not places.keys() <= self._consumer.assignment():
+        partitions, rebalances = self._owned, self._rebalances
+        if not partitions or not partitions.keys() <= self._consumer.assignment():
             return False
         async with asyncio.timeout(STALL_SECONDS):
-            positions = {partition: await self._consumer.position(partition) for partition in places}
-        if rebalances != self._rebalances or any(positions[key] < place.present for key, place in places.items()):
+            positions = {partition: await self._consumer.position(partition) for partition in partitions}
+        is_behind = any(positions[key] < owned.end_offset for key, owned in partitions.items())
+        if is_behind or rebalances != self._rebalances:
             return False
-        cluster, now = self._service.cluster, time.monotonic()
-        hung = {
-            (each.get("job", ""), each["group"]) for each in cluster.figures.open_findings if each["rule"] == "hang"
-        }
-        for partition, place in places.items():
-            while place.inherited:
-                cluster.ledger.adopt(place.inherited.pop(), time.time())
+        cluster, now = self._runner.cluster, time.monotonic()
+        hung = {_group_of(each) for each in cluster.figures.open_findings if each["rule"] == "hang"}
+        for partition, owned in partitions.items():
+            while owned.inherited:
+                cluster.tracker.adopt(owned.inherited.pop(), time.time())
             # The collectives before a hang must stay within reach for as long as it lasts.
-            if not place.groups & hung:
-                place.marks.append((now, positions[partition]))
-                while now - place.marks[1][0] > REREAD_SECONDS + cluster.options.hang_seconds:
-                    place.marks.popleft()
+            if not owned.groups & hung:
+                owned.marks.append((now, positions[partition]))
+                while now - owned.marks[1][0] > REREAD_SECONDS + cluster.options.hang_seconds:
+                    owned.marks.popleft()
         self._is_current = True
         return True
 
     async def _commit(self) -> None:
-        findings = self._service.cluster.ledger.open_findings()
+        findings = self._runner.cluster.tracker.open_findings()
         offsets = {
-            partition: (
-                place.marks[0][1],
-                _packed([event for event in findings if (event.get("job", ""), event["group"]) in place.groups]),
-            )
-            for partition, place in self._places.items()
+            partition: (owned.marks[0][1], _packed([event for event in findings if _group_of(event) in owned.groups]))
+            for partition, owned in self._owned.items()
         }
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
                 # A finding must not be handed on as open before it has been sent.
-                await self._service.sink.flush()
+                await self._runner.sink.flush()
                 await self._consumer.commit(offsets)
         except (KafkaError, TimeoutError) as error:
             log.debug("could not commit: %r", error)
+
+
+def _group_of(finding: Fields) -> tuple[str, str]:
+    return finding.get("job", ""), finding["group"]
 
 
 def _packed(findings: list[Fields]) -> str:

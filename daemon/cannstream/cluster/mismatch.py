@@ -4,39 +4,35 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cannstream.cluster.describe import described
-from cannstream.cluster.lineup import Series, agrees, is_whole, overlap
-from cannstream.cluster.ranks import UNKNOWN, Words
-from cannstream.cluster.verdict import Verdict
+from cannstream.cluster.alignment import Series, agrees, is_whole, overlap, side_by_side
+from cannstream.cluster.ranks import UNKNOWN, NameCodes
+from cannstream.cluster.verdict import Verdict, described
 from cannstream.events.table import Ints
 
 # The fault is over after this many collectives that agree.
 CALM = 32
 
 
-def mismatches(lined: list[Series], words: Words) -> Iterator[Verdict]:
-    reference = lined[0]
-    if all(agrees(each, reference, each.shift) for each in lined[1:]):
+def mismatches(aligned: list[Series], names: NameCodes) -> Iterator[Verdict]:
+    reference = aligned[0]
+    if all(agrees(each, reference, each.shift) for each in aligned[1:]):
         return
-    first = min(each.shift for each in lined)
-    signs = np.full((len(lined), max(each.shift + len(each) for each in lined) - first), UNKNOWN)
-    for row, each in zip(signs, lined, strict=True):
-        row[each.shift - first :][: len(each)] = each.signs
+    signs, first = side_by_side(aligned, [each.signs for each in aligned], UNKNOWN)
     usual = _usual(signs)
-    for row, each in zip(signs, lined, strict=True):
+    for row, each in zip(signs, aligned, strict=True):
         compared = (row != UNKNOWN) & (usual != UNKNOWN)
         odd = np.flatnonzero(compared & (row != usual))
         if not len(odd):
             continue
-        peer = lined[int(np.argmax(signs[:, odd[0]] == usual[odd[0]]))]
+        peer = aligned[int(np.argmax(signs[:, odd[0]] == usual[odd[0]]))]
         rows = odd + first - each.shift
         never_agreed = len(odd) == compared.sum()
         # It may be another job's.
-        if never_agreed and not (each.lane.member.job or is_whole(lined)):
+        if never_agreed and not (each.history.capture.job or is_whole(aligned)):
             continue
         if not _stands(each, peer, rows):
             continue
-        ours, theirs = described(each.rows[rows[0]], words), described(peer.rows[odd[0] + first - peer.shift], words)
+        ours, theirs = described(each.rows[rows[0]], names), described(peer.rows[odd[0] + first - peer.shift], names)
         differing = [name for name in ("operator", "data_type", "count") if ours.get(name) != theirs.get(name)]
         own, others = (", ".join(f"{name} {what.get(name)}" for name in differing) for what in (ours, theirs))
         evidence = {
@@ -47,9 +43,9 @@ def mismatches(lined: list[Series], words: Words) -> Iterator[Verdict]:
             "mismatched_collectives": len(odd),
         }
         end_ns = int(each.times[rows[-1]]) if compared[odd[-1] + 1 :].sum() >= CALM else None
-        lane, charge = each.lane, f"launched a collective with {own}, where its peers have {others}"
-        about = (lane.member, lane.group, lane.rank, len(lined))
-        yield Verdict("mismatch", *about, int(each.times[rows[0]]), charge, evidence, end_ns)
+        history, description = each.history, f"launched a collective with {own}, where its peers have {others}"
+        about = (history.capture, history.group, history.rank, len(aligned))
+        yield Verdict("mismatch", *about, int(each.times[rows[0]]), description, evidence, end_ns)
 
 
 def _usual(signs: Ints) -> Ints:

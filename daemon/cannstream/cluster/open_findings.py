@@ -1,12 +1,11 @@
-"""Turns each round's verdicts into findings that open once and are cleared once."""
+"""Turns each round's verdicts into findings."""
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from cannstream.cluster.describe import finding, finding_id
-from cannstream.cluster.ranks import Member
-from cannstream.cluster.verdict import Verdict
+from cannstream.cluster.ranks import RankCapture
+from cannstream.cluster.verdict import Verdict, finding, finding_id
 from cannstream.events.table import Fields
 
 # A verdict must last this long, and be gone this long, since a revision on its way can change it.
@@ -19,12 +18,16 @@ _MOST_REMEMBERED = 10_000
 
 @dataclass(slots=True)
 class _Open:
+    """An open finding as it was last sent, and when a verdict last upheld it."""
+
     event: Fields
     sent_at: float
     upheld_at: float
 
 
 class OpenFindings:
+    """Opens each finding once and clears it once, and gives every revision a higher `rev` than the last."""
+
     def __init__(self) -> None:
         self.opened: Counter[str] = Counter()
         self._open: dict[str, _Open] = {}
@@ -36,9 +39,9 @@ class OpenFindings:
     def open_findings(self) -> tuple[Fields, ...]:
         return tuple(entry.event for entry in self._open.values())
 
-    def accused(self, rule: str, members: Iterable[Member]) -> set[Member]:
+    def reported(self, rule: str, captures: Iterable[RankCapture]) -> set[RankCapture]:
         named = {_subject(event) for event in self.open_findings() if event["rule"] == rule}
-        return {member for member in members if (member.job, member.node, member.capture_id) in named}
+        return {capture for capture in captures if (capture.job, capture.node, capture.capture_id) in named}
 
     def adopt(self, event: Fields, now: float) -> None:
         """Take over a finding that another process opened."""
@@ -49,11 +52,13 @@ class OpenFindings:
         self._open.clear()
         self._suspected_at.clear()
 
-    def settle(self, verdicts: list[Verdict], members: Iterable[Member], now: float, *, final: bool) -> list[Fields]:
+    def settle(
+        self, verdicts: list[Verdict], captures: Iterable[RankCapture], now: float, *, final: bool
+    ) -> list[Fields]:
         order = sorted(verdicts, key=_precedence, reverse=True)
         current = {finding_id(verdict): verdict for verdict in order}
         self._suspected_at = {key: self._suspected_at.get(key, now) for key in current}
-        said = []
+        events = []
         for key, verdict in current.items():
             entry = self._open.get(key)
             if entry and verdict.end_ns is None:
@@ -62,16 +67,16 @@ class OpenFindings:
                 if is_firmer or now - entry.sent_at >= REFRESH_SECONDS:
                     entry.event = self._revised(finding(verdict) | {"time_ns": entry.event["time_ns"]}, now)
                     entry.sent_at = now
-                    said.append(entry.event)
+                    events.append(entry.event)
             elif not entry and (final or now - self._suspected_at[key] >= CONFIRM_SECONDS):
                 if verdict.end_ns is not None and verdict.end_ns <= self._cleared.get(key, -1):
                     continue
-                said.append(self._revised(finding(verdict), now))
+                events.append(self._revised(finding(verdict), now))
                 self.opened[verdict.rule] += 1
                 if verdict.end_ns is None:
-                    self._open[key] = _Open(said[-1], now, now)
+                    self._open[key] = _Open(events[-1], now, now)
                 else:
-                    self._remember(key, verdict.member.latest_ns)
+                    self._remember(key, verdict.capture.latest_ns)
 
         over = [
             key
@@ -79,14 +84,14 @@ class OpenFindings:
             if (key not in current or current[key].end_ns is not None)
             and (final or now - entry.upheld_at >= CLEAR_SECONDS)
         ]
-        latest = {(each.job, each.node, each.capture_id): each.latest_ns for each in members} if over else {}
+        latest = {(each.job, each.node, each.capture_id): each.latest_ns for each in captures} if over else {}
         for key in over:
             event = self._open.pop(key).event
             latest_ns = max(latest.get(_subject(event), 0), event["time_ns"])
             end_ns = current[key].end_ns if key in current else latest_ns
-            said.append(self._revised(event | {"state": "cleared", "end_ns": end_ns}, now))
+            events.append(self._revised(event | {"state": "cleared", "end_ns": end_ns}, now))
             self._remember(key, latest_ns)
-        return said
+        return events
 
     def _remember(self, key: str, until_ns: int) -> None:
         self._cleared[key] = until_ns

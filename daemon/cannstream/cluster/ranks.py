@@ -10,12 +10,12 @@ import numpy as np
 
 from cannstream.events.table import Ints
 
-# The columns of a lane. A row whose KIND is HOLE has not arrived, or was withdrawn.
+# The columns of a history. A row whose KIND is HOLE has not arrived, or was withdrawn.
 TIME, KIND, DATA_TYPE, COUNT, IDENT, REV, DURATION = range(7)
 _WIDTH = 7
 HOLE, PAIRED, UNKNOWN = -3, -2, -1
 _EMPTY_ROW = array("q", (0, HOLE, UNKNOWN, UNKNOWN, 0, 0, 0))
-_MOST_WORDS = 4096
+_MOST_NAMES = 4096
 _MOST_NOTES = 256
 _LONGEST_HOLE = 1024
 
@@ -23,8 +23,8 @@ Whole = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Name = Annotated[str, msgspec.Meta(max_length=4096)]
 
 
-class Heard(msgspec.Struct):
-    """The fields that matter here, of any of the event types that do."""
+class RankEvent(msgspec.Struct):
+    """The fields that the rules read, of any event type that they take, with values that fit a history's cells."""
 
     type: str
     id: Name
@@ -55,32 +55,32 @@ class Heard(msgspec.Struct):
     duration_ns: Whole | None = None
 
 
-class Words:
-    """Numbers for the names of operators and data types."""
+class NameCodes:
+    """Gives each name of an operator or a data type a lasting code, or UNKNOWN once there are too many."""
 
     def __init__(self) -> None:
-        self._numbers: dict[str, int] = {}
-        self._words: list[str] = []
+        self._codes: dict[str, int] = {}
+        self._names: list[str] = []
 
-    def number(self, word: str | None) -> int:
-        if word is not None and word not in self._numbers and len(self._words) < _MOST_WORDS:
-            self._numbers[word] = len(self._words)
-            self._words.append(word)
-        return UNKNOWN if word is None else self._numbers.get(word, UNKNOWN)
+    def code(self, name: str | None) -> int:
+        if name is not None and name not in self._codes and len(self._names) < _MOST_NAMES:
+            self._codes[name] = len(self._names)
+            self._names.append(name)
+        return UNKNOWN if name is None else self._codes.get(name, UNKNOWN)
 
-    def word(self, number: int) -> str | None:
-        return self._words[number] if number >= 0 else None
+    def name(self, code: int) -> str | None:
+        return self._names[code] if code >= 0 else None
 
 
-class Lane:
+class History:
     """One capture's latest collectives in one group, a row for each `seq` from `first_seq`."""
 
-    def __init__(self, member: "Member", group: str, now: float) -> None:
-        self.member, self.group, self.created = member, group, now
+    def __init__(self, capture: "RankCapture", group: str, now: float) -> None:
+        self.capture, self.group, self.created = capture, group, now
         self.local_rank: int | None = None
         self.size: int | None = None
         self.first_seq = 0
-        # Rows that have changed since the lane was last judged.
+        # Rows that have changed since the history was last judged.
         self.fresh = 0
         # The latest collective that has a time on the device.
         self.timed_seq: int | None = None
@@ -91,10 +91,10 @@ class Lane:
 
     @property
     def rank(self) -> int | None:
-        return self.member.rank if self.local_rank is None else self.local_rank
+        return self.capture.rank if self.local_rank is None else self.local_rank
 
     def rows(self) -> Ints:
-        """A view, to be dropped before the lane next changes."""
+        """A view, to be dropped before the history next changes."""
         return np.frombuffer(self._cells, np.int64).reshape(-1, _WIDTH)
 
     def cell(self, seq: int, column: int) -> int | None:
@@ -143,47 +143,47 @@ class Lane:
 
 
 @dataclass(eq=False, slots=True)
-class Member:
+class RankCapture:
     """One capture, which is one rank of a job."""
 
     job: str
     node: str
     capture_id: str
-    capture: str
+    name: str
     labels: dict[str, str]
-    heard_at: float
+    last_event_at: float
     rank: int | None = None
     device_id: int | None = None
-    lanes: dict[str, Lane] = field(default_factory=dict)
+    histories: dict[str, History] = field(default_factory=dict)
     # The winning revisions of its `capture` events, and of retracted collectives.
-    notes: dict[str, Heard] = field(default_factory=dict)
+    notes: dict[str, RankEvent] = field(default_factory=dict)
     withdrawn: dict[str, int] = field(default_factory=dict)
-    heartbeat: Heard | None = None
+    heartbeat: RankEvent | None = None
     latest_ns: int = 0
     latest_is_paired: bool = False
     has_pairs: bool = False
     too_many_losses: bool = False
 
-    def note(self, event: Heard) -> None:
+    def note(self, event: RankEvent) -> None:
         known = self.notes.get(event.id)
         if known is None and len(self.notes) >= _MOST_NOTES and event.state == "lost":
             self.too_many_losses = True
         elif (known is None and len(self.notes) < 2 * _MOST_NOTES) or (known and event.rev > known.rev):
             self.notes[event.id] = event
 
-    def retract(self, event: Heard) -> None:
+    def retract(self, event: RankEvent) -> None:
         self.withdrawn[event.id] = max(event.rev, self.withdrawn.get(event.id, 0))
         if len(self.withdrawn) > _MOST_NOTES:
             del self.withdrawn[next(iter(self.withdrawn))]
-        for lane in self.lanes.values():
-            lane.withdraw(hash(event.id), event.rev)
+        for history in self.histories.values():
+            history.withdraw(hash(event.id), event.rev)
 
-    def said(self, state: str) -> Heard | None:
+    def latest(self, state: str) -> RankEvent | None:
         return next((note for note in self.notes.values() if note.state == state), None)
 
     @property
-    def ended(self) -> Heard | None:
-        ended = self.said("ended")
+    def ended(self) -> RankEvent | None:
+        ended = self.latest("ended")
         # A later collective shows that it woke, even if the retraction has not come.
         return ended if ended and (ended.clean or ended.time_ns >= self.latest_ns) else None
 
@@ -198,18 +198,18 @@ class Member:
         beat = self.heartbeat
         return bool(beat.paired) if beat and beat.time_ns >= self.latest_ns else self.latest_is_paired
 
-    def silence(self, lane: Lane | None) -> float:
+    def silence(self, history: History | None) -> float:
         """The seconds, on its own clock, for which its daemon vouches that it has launched nothing in the group."""
         if ended := self.ended:
             return 0.0 if ended.clean else math.inf
         if (beat := self.heartbeat) is None:
             return 0.0
         quiet_ns, last_seqs = (beat.quiet_ns or 0) if beat.caught_up else 0, beat.last_seqs or {}
-        if lane is None:
+        if history is None:
             return 0.0 if last_seqs else quiet_ns / 1e9
-        last_seq = lane.first_seq + len(lane) - 1
-        last_ns = lane.cell(last_seq, TIME)
+        last_seq = history.first_seq + len(history) - 1
+        last_ns = history.cell(last_seq, TIME)
         # Else some of its collectives are still on their way, or the heartbeat is older than they are.
-        if last_ns is None or last_seqs.get(lane.group, math.inf) > last_seq or beat.time_ns < last_ns:
+        if last_ns is None or last_seqs.get(history.group, math.inf) > last_seq or beat.time_ns < last_ns:
             return 0.0
         return (beat.time_ns - last_ns + quiet_ns) / 1e9

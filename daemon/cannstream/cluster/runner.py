@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 1.0
 
 
-class Service:
+class ClusterRunner:
+    """Sends a cluster's findings to a sink, and keeps the metrics and health of the process that does so."""
+
     def __init__(self, cluster: Cluster, sink: Sink, encoding: str) -> None:
         self.cluster, self.sink = cluster, sink
         self.health_state = HealthState(problems={})

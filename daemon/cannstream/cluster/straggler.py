@@ -9,8 +9,8 @@ from collections.abc import Container
 
 import numpy as np
 
-from cannstream.cluster.lineup import Series
-from cannstream.cluster.ranks import Lane, Member
+from cannstream.cluster.alignment import Series, over_median, side_by_side
+from cannstream.cluster.ranks import History, RankCapture
 from cannstream.cluster.verdict import Verdict
 
 WINDOW = 32
@@ -23,23 +23,16 @@ _TIMES_THE_PEERS = 4
 
 
 def stragglers(
-    lined: list[Series], least_seconds: float, accused: Container[Member]
-) -> tuple[list[Verdict], dict[Lane, float]]:
-    """The verdicts, and each rank's lateness in seconds. Those already `accused` are let go only well below the bar."""
+    aligned: list[Series], least_seconds: float, reported: Container[RankCapture]
+) -> tuple[list[Verdict], dict[History, float]]:
+    """The verdicts, and each rank's lateness in seconds. One already `reported` is let go only well below the bar."""
     # The stages of a pipeline each have a rhythm of their own.
-    lined = [each for each in lined if not each.has_pairs and len(each) > 1]
-    if len(lined) < 2:
+    aligned = [each for each in aligned if not each.has_pairs and len(each) > 1]
+    if len(aligned) < 2:
         return [], {}
-    first = min(each.shift for each in lined)
-    gaps = np.full((len(lined), max(each.shift + len(each) for each in lined) - first - 1), np.nan)
-    for row, each in zip(gaps, lined, strict=True):
-        row[each.shift - first :][: len(each) - 1] = np.diff(each.times) / 1e9
-    seen = (~np.isnan(gaps)).sum(axis=0)
+    gaps, first = side_by_side(aligned, [np.diff(each.times) / 1e9 for each in aligned], np.nan)
     # Two ranks that are ahead of the rest in being read do not speak for the group.
-    gaps[:, seen < min(len(lined), 3)] = np.nan
-    ordered, columns = np.sort(gaps, axis=0), np.arange(gaps.shape[1])
-    usual = (ordered[(seen - 1) // 2, columns] + ordered[seen // 2, columns]) / 2
-    excess = (gaps - usual) * (2 if len(lined) == 2 else 1)
+    excess, usual = over_median(gaps, quorum=min(len(aligned), 3))
     bar = np.maximum(least_seconds, _LEAST_SHARE * usual)
     losses, gains = excess > bar, excess < -bar
     # How much a rank strays from the others, whichever way.
@@ -47,12 +40,11 @@ def stragglers(
     all_unrest = unrest.sum(axis=0)
 
     verdicts, lateness = [], {}
-    for at, each in enumerate(lined):
+    for at, each in enumerate(aligned):
         known = np.flatnonzero(~np.isnan(excess[at]))
-        lateness[each.lane] = 0.0
+        lateness[each.history] = 0.0
         if losses[at].sum() < 2:
             continue
-        latest = None
         for stop in range(len(known), 0, -_STRIDE):
             window = known[max(stop - WINDOW, 0) : stop]
             lost, gained = int(losses[at, window].sum()), int(gains[at, window].sum())
@@ -63,29 +55,28 @@ def stragglers(
             behind -= np.minimum.accumulate(np.minimum(behind, 0))
             is_now = stop == len(known)
             if is_now:
-                lateness[each.lane] = float(behind.mean())
+                lateness[each.history] = float(behind.mean())
             own_unrest = unrest[at, window].sum()
-            peers_unrest = (all_unrest[window].sum() - own_unrest) / (len(lined) - 1)
+            peers_unrest = (all_unrest[window].sum() - own_unrest) / (len(aligned) - 1)
             is_proven = (
-                lost >= _LEAST_LOSSES * (3 if len(lined) == 2 else 1)
+                lost >= _LEAST_LOSSES * (3 if len(aligned) == 2 else 1)
                 and lost >= _LOSSES_FOR_A_GAIN * gained
-                and (len(lined) == 2 or own_unrest >= _TIMES_THE_PEERS * peers_unrest)
+                and (len(aligned) == 2 or own_unrest >= _TIMES_THE_PEERS * peers_unrest)
             )
-            if is_proven or (is_now and each.lane.member in accused):
-                latest = (window, behind, lost, is_now)
+            if is_proven or (is_now and each.history.capture in reported):
                 break
-        if latest:
-            window, behind, lost, is_now = latest
-            times = each.times[window[losses[at, window]] + first - each.shift + 1]
-            mean, most = float(behind.mean()), float(behind.max())
-            evidence = {
-                "lateness_seconds": round(mean, 6),
-                "most_lateness_seconds": round(most, 6),
-                "intervals": len(window),
-                "slow_intervals": lost,
-            }
-            charge = f"keeps launching its collectives late, by {mean * 1e3:.1f} ms on average"
-            lane, end_ns = each.lane, None if is_now else int(times[-1])
-            about = (lane.member, lane.group, lane.rank, len(lined))
-            verdicts.append(Verdict("straggler", *about, int(times[0]), charge, evidence, end_ns))
+        else:
+            continue
+        times = each.times[window[losses[at, window]] + first - each.shift + 1]
+        mean, most = float(behind.mean()), float(behind.max())
+        evidence = {
+            "lateness_seconds": round(mean, 6),
+            "most_lateness_seconds": round(most, 6),
+            "intervals": len(window),
+            "slow_intervals": lost,
+        }
+        description = f"keeps launching its collectives late, by {mean * 1e3:.1f} ms on average"
+        history, end_ns = each.history, None if is_now else int(times[-1])
+        about = (history.capture, history.group, history.rank, len(aligned))
+        verdicts.append(Verdict("straggler", *about, int(times[0]), description, evidence, end_ns))
     return verdicts, lateness

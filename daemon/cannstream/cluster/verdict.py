@@ -1,23 +1,84 @@
-"""What a rule concludes about one rank in one group."""
+"""What the rules conclude, and how a `finding` event puts it."""
 
+import zlib
 from dataclasses import dataclass
 
-from cannstream.cluster.ranks import Member
-from cannstream.events.table import Fields
+from cannstream.cluster.ranks import COUNT, DATA_TYPE, KIND, NameCodes, RankCapture
+from cannstream.events.table import VERSION, Fields, Ints, present
+
+# Stands for the count of a collective in which each rank may give its own.
+ANY_COUNT = -2
+
+ADVICE = {
+    "hang": "Take a stack dump of this rank's process (py-spy dump), and read its log and its node's device log. "
+    "The other ranks only wait for it.",
+    "straggler": "Look at this rank's host: competing processes, CPU binding and frequency, garbage collection, and "
+    "whether it is given more work than its peers.",
+    "mismatch": "Compare this rank's code path, settings and input shapes with its peers'. "
+    "A collective that differs between ranks hangs or gives wrong results.",
+}
+_DEVICE_ADVICE = (
+    "Look at what this rank does before its collectives: its data loader, its host's load, its device's frequency and "
+    "temperature, and whether it is given more work than its peers."
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
+    """What one rule concludes about one rank in one group. It becomes a finding only if it lasts."""
+
     rule: str
-    member: Member
+    capture: RankCapture
     group: str
     rank: int | None
     # How many ranks were compared.
     ranks: int
     time_ns: int
     # Follows the rank's name in a sentence.
-    charge: str
+    description: str
     evidence: Fields
     # Set if the fault is already over.
     end_ns: int | None = None
     basis: str = "host"
+    # The ranks that wait for this one.
+    waiting: frozenset[RankCapture] = frozenset()
+
+
+def described(row: Ints, names: NameCodes) -> Fields:
+    count = int(row[COUNT])
+    return present(
+        operator=names.name(row[KIND]), data_type=names.name(row[DATA_TYPE]), count=count if count >= 0 else None
+    )
+
+
+def finding_id(verdict: Verdict) -> str:
+    """From the rule and the capture alone, so that every group and every process arrives at the same one."""
+    capture = verdict.capture
+    return f"{capture.capture_id}-cluster-{verdict.rule}-{zlib.crc32(ascii((capture.job, capture.node)).encode()):08x}"
+
+
+def finding(verdict: Verdict) -> Fields:
+    capture = verdict.capture
+    who = f"Capture {capture.name}" if verdict.rank is None else f"Rank {verdict.rank}"
+    return present(
+        v=VERSION,
+        type="finding",
+        id=finding_id(verdict),
+        rev=0,
+        node=capture.node,
+        capture=capture.name,
+        labels=capture.labels or None,
+        time_ns=verdict.time_ns,
+        end_ns=verdict.end_ns,
+        rule=verdict.rule,
+        state="open" if verdict.end_ns is None else "cleared",
+        basis=verdict.basis,
+        summary=f"{who} of group {verdict.group}, on {capture.node}, {verdict.description}.",
+        advice=_DEVICE_ADVICE if verdict.basis == "device" else ADVICE[verdict.rule],
+        evidence=verdict.evidence | present(ranks_compared=verdict.ranks, job_rank=capture.rank),
+        job=capture.job or None,
+        group=verdict.group,
+        ranks=None if verdict.rank is None else [verdict.rank],
+        nodes=[capture.node],
+        device_id=capture.device_id,
+    )

@@ -3,10 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from cannstream.cluster.ranks import COUNT, DATA_TYPE, HOLE, KIND, PAIRED, TIME, UNKNOWN, Lane
+from cannstream.cluster.ranks import COUNT, DATA_TYPE, HOLE, KIND, PAIRED, TIME, UNKNOWN, History
 from cannstream.events.table import Ints
 
 # Without a job label, captures further apart than this are taken for different jobs.
@@ -18,9 +20,9 @@ _PROBE = 128
 
 @dataclass(eq=False, slots=True)
 class Series:
-    """A lane's latest unbroken run of whole-group collectives. Its row `i` is the reference's row `i + shift`."""
+    """A history's latest unbroken run of whole-group collectives. Its row `i` is the reference's row `i + shift`."""
 
-    lane: Lane
+    history: History
     rows: Ints
     seqs: Ints
     # Operator, data type and count in one number, or UNKNOWN.
@@ -44,10 +46,10 @@ class Series:
         return len(self.fits) == 1 or self.shift == self.by_clock == self.by_seq
 
 
-def series_of(lane: Lane, most: int) -> Series | None:
-    skipped = max(len(lane) - most, 0)
-    rows = lane.rows()[skipped:]
-    broken = np.flatnonzero((rows[:, KIND] == HOLE) | (rows[:, TIME] <= lane.member.whole_after_ns))
+def series_of(history: History, most: int) -> Series | None:
+    skipped = max(len(history) - most, 0)
+    rows = history.rows()[skipped:]
+    broken = np.flatnonzero((rows[:, KIND] == HOLE) | (rows[:, TIME] <= history.capture.whole_after_ns))
     start = int(broken[-1]) + 1 if len(broken) else 0
     kept = start + np.flatnonzero(rows[start:, KIND] != PAIRED)
     if not len(kept):
@@ -55,32 +57,32 @@ def series_of(lane: Lane, most: int) -> Series | None:
     has_pairs, rows = bool((rows[:, KIND] == PAIRED).any()), rows[kept]
     signs = ((rows[:, COUNT] * 4099 + rows[:, DATA_TYPE]) * 4099 + rows[:, KIND]) & (2**63 - 1)
     signs[(rows[:, [KIND, DATA_TYPE, COUNT]] == UNKNOWN).any(axis=1)] = UNKNOWN
-    return Series(lane, rows, kept + lane.first_seq + skipped, signs, has_pairs)
+    return Series(history, rows, kept + history.first_seq + skipped, signs, has_pairs)
 
 
-def cohorts(everyone: list[Series], *, labelled: bool) -> Iterator[list[Series]]:
+def split_by_job(everyone: list[Series], *, labelled: bool) -> Iterator[list[Series]]:
     """Split those that share a job label and a group's name. What cannot be told apart is left out."""
-    known = [each for each in everyone if labelled or each.lane.rank is not None]
-    for same_size in _split(known, lambda each: each.lane.size):
+    known = [each for each in everyone if labelled or each.history.rank is not None]
+    for same_size in _split(known, lambda each: each.history.size):
         for part in [same_size] if labelled else _by_time(same_size, CLOCK_SLACK_NS):
             for same_time in [part] if _is_one_job(part) else _by_time(part, 0):
                 yield from [same_time] if _is_one_job(same_time) else _whole_jobs(same_time)
 
 
 def _is_one_job(part: list[Series]) -> bool:
-    def seat(lane: Lane) -> Hashable:
-        return (lane.member.node, lane.member.device_id) if lane.rank is None else lane.rank
+    def seat(history: History) -> Hashable:
+        return (history.capture.node, history.capture.device_id) if history.rank is None else history.rank
 
-    return len({seat(each.lane) for each in part}) == len(part)
+    return len({seat(each.history) for each in part}) == len(part)
 
 
 def is_whole(part: list[Series]) -> bool:
-    return len(part) == part[0].lane.size
+    return len(part) == part[0].history.size
 
 
 def _whole_jobs(mixed: list[Series]) -> list[list[Series]]:
     """Jobs that run at once. A part counts only with each of its ranks exactly once."""
-    for key in (lambda each: each.lane.member.node, _repertoire):
+    for key in (lambda each: each.history.capture.node, _repertoire):
         if whole := [part for part in _split(mixed, key) if is_whole(part) and _is_one_job(part)]:
             return whole
     return []
@@ -108,17 +110,17 @@ def _by_time(everyone: list[Series], slack_ns: int) -> list[list[Series]]:
     return parts
 
 
-def line_up(cohort: list[Series]) -> list[Series]:
+def align(peers: list[Series]) -> list[Series]:
     """Set each one's shift. Gives the reference, which is the most ordinary one, and then all that fit it."""
-    looks = {each: (_repertoire(each), int(each.signs[-1])) for each in cohort}
+    looks = {each: (_repertoire(each), int(each.signs[-1])) for each in peers}
     votes = Counter(looks.values())
-    usual = max(cohort, key=lambda each: (votes[looks[each]], len(each)))
-    alike = sorted((each for each in cohort if looks[each] == looks[usual]), key=lambda each: each.times[-1])
+    usual = max(peers, key=lambda each: (votes[looks[each]], len(each)))
+    alike = sorted((each for each in peers if looks[each] == looks[usual]), key=lambda each: each.times[-1])
     reference = alike[len(alike) // 2]
-    return [reference, *(each for each in cohort if each is not reference and _align(each, reference))]
+    return [reference, *(each for each in peers if each is not reference and _set_shift(each, reference))]
 
 
-def _align(series: Series, reference: Series) -> bool:
+def _set_shift(series: Series, reference: Series) -> bool:
     by_ends = len(reference) - len(series)
     series.by_seq = by_seq = int(series.seqs[0] - reference.seqs[0])
     series.by_clock = by_clock = _by_clock(series, reference)
@@ -149,6 +151,24 @@ def _by_clock(series: Series, reference: Series) -> int:
     # The closest launches decide, since a slow rank's others lie nearer to later collectives.
     closest = np.argsort(distances.min(axis=0), kind="stable")[: max(len(rows) // 8, 1)]
     return int(Counter(shifts[closest].tolist()).most_common(1)[0][0])
+
+
+def side_by_side(aligned: list[Series], values: list[NDArray[Any]], missing: float) -> tuple[NDArray[Any], int]:
+    """Each rank's values as a row, with one collective to a column. Also gives the shift of the first column."""
+    first = min(each.shift for each in aligned)
+    width = max(each.shift + len(own) for each, own in zip(aligned, values, strict=True)) - first
+    table = np.full((len(aligned), width), missing)
+    for row, each, own in zip(table, aligned, values, strict=True):
+        row[each.shift - first :][: len(own)] = own
+    return table, first
+
+
+def over_median(table: NDArray[Any], quorum: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """How far each cell is above its column's median, and that median. NaN where fewer than `quorum` are known."""
+    seen, ordered, columns = (~np.isnan(table)).sum(axis=0), np.sort(table, axis=0), np.arange(table.shape[1])
+    median = np.where(seen < quorum, np.nan, (ordered[(seen - 1) // 2, columns] + ordered[seen // 2, columns]) / 2)
+    # The median of two lies halfway between them.
+    return (table - median) * (2 if len(table) == 2 else 1), median
 
 
 def overlap(series: Series, reference: Series, shift: int) -> tuple[int, int]:
