@@ -32,11 +32,11 @@ class Disconnected(BrokerError):
     """The producer has lost its brokers. A new one may well find them at once."""
 
 
-class TooLarge(BrokerError):
+class BatchTooLarge(BrokerError):
     """The broker refused a batch for its size."""
 
 
-class Delivery(NamedTuple):
+class ProduceRequest(NamedTuple):
     """Messages that go to one partition in one record batch, so that all are written or none."""
 
     topic: str
@@ -107,7 +107,7 @@ class Producer:
     def partition_of(self, topic: str, key: bytes) -> int:
         return _hash(key) % len(self._cluster.partitions_for_topic(topic))
 
-    async def deliver(self, batches: list[Delivery]) -> list[BrokerError | None]:
+    async def deliver(self, batches: list[ProduceRequest]) -> list[BrokerError | None]:
         """Send the batches, and give for each what kept it from being acknowledged."""
         sends = [asyncio.create_task(self._send(batch)) for batch in batches]
         fault = BrokerError(f"Kafka at {self._address} did not acknowledge in {DELIVERY_SECONDS:g} seconds")
@@ -122,12 +122,12 @@ class Producer:
             pass
         return [send.result() if send.done() else fault for send in sends]
 
-    async def _send(self, batch: Delivery) -> BrokerError | None:
+    async def _send(self, batch: ProduceRequest) -> BrokerError | None:
         encoded = encode_batch(batch.messages, time.time_ns() // 1_000_000)
         try:
             await (await self._producer.send_batch(encoded, batch.topic, partition=batch.partition))
         except _TOO_LARGE:
-            return TooLarge()
+            return BatchTooLarge()
         except kafka_errors.TopicAuthorizationFailedError:
             return BrokerError(f"this user may not write to topic {batch.topic} on Kafka at {self._address}")
         # aiokafka asserts that the partition exists, and a topic can be made again with fewer.

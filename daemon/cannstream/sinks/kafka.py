@@ -19,7 +19,7 @@ import uvloop
 from cannstream.events import packing
 from cannstream.events.table import VERSION
 from cannstream.kafka.connection import SMALLEST_MESSAGE_LIMIT, Address, BrokerError, KafkaOptions, connection_arguments
-from cannstream.kafka.producer import Delivery, Disconnected, Producer, TooLarge
+from cannstream.kafka.producer import BatchTooLarge, Disconnected, Producer, ProduceRequest
 from cannstream.kafka.record_batch import Messages
 from cannstream.kafka.topic import fetch_metadata
 from cannstream.sinks.base import Chunk, Oversize
@@ -182,12 +182,12 @@ class KafkaSink(QueuedSink):
                 batches.append(batch)
         if not batches:
             return await asyncio.sleep(0)
-        deliveries = [Delivery(batch.topic, batch.partition, self._messages(batch)) for batch in batches]
+        requests = [ProduceRequest(batch.topic, batch.partition, self._messages(batch)) for batch in batches]
         faults = []
-        for batch, fault in zip(batches, await producer.deliver(deliveries), strict=True):
+        for batch, fault in zip(batches, await producer.deliver(requests), strict=True):
             if not fault:
                 self._call_on_loop(self._confirmed, list(self._queue.confirm(batch)))
-            elif not isinstance(fault, TooLarge):
+            elif not isinstance(fault, BatchTooLarge):
                 faults.append(fault)
             elif batch.events == 1:
                 self._drop(batch, f"the limit of topic {batch.topic}")
