@@ -10,7 +10,7 @@ from cannstream.errors import describe
 from cannstream.metrics.progress import Totals
 from cannstream.sinks.base import Sink
 from cannstream.state import checkpoint
-from cannstream.state.checkpoint import Checkpoint, CheckpointError, Reading
+from cannstream.state.checkpoint import Checkpoint, CheckpointError, Publishing, Reading
 from cannstream.state.folder import StateFolder, tombstone_key
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,8 @@ class CheckpointSaver:
 
     def save_tombstone(self, saved: Checkpoint) -> None:
         """It is written at once, so that it is there after any crash that lets the news of the loss out."""
-        key, tombstone = tombstone_key(saved.capture_id), replace(saved, reading=Reading(saved.reading.clock))
+        key = tombstone_key(saved.capture_id)
+        tombstone = replace(saved, reading=Reading(saved.reading.clock), publishing=Publishing(), devices={})
         # The offer syncs it, or reports why it cannot be written.
         self.offer(key, tombstone)
         with suppress(OSError):
