@@ -3,7 +3,6 @@
 import os
 import shutil
 from pathlib import Path
-from urllib.request import urlopen
 
 import pytest
 
@@ -11,15 +10,15 @@ from cannstream.capture.folder import Folder
 from cannstream.demo import records as r
 from cannstream.demo.writer import CaptureWriter, Origin
 from support import floods
-from support.command import winners
 from support.daemon import Daemon
+from support.manual_time import ManualDaemon
 
 T = Origin().stamp
 
 
-@pytest.fixture(scope="module")
-def daemon(tmp_path_factory):
-    with Daemon(tmp_path_factory.mktemp("shared"), "--silence-seconds", "2") as daemon:
+@pytest.fixture
+def daemon(tmp_path):
+    with ManualDaemon(tmp_path, silence_seconds=2) as daemon:
         yield daemon
 
 
@@ -30,21 +29,17 @@ def launch(capture, *numbers):
 
 
 def events(daemon, name, event_type):
-    return [event for event in winners(daemon.sent()) if (event["type"], event.get("capture")) == (event_type, name)]
+    return daemon.settled(event_type, capture=name)
 
 
 def until_tasks(daemon, name, *numbers):
-    def sent():
-        assert sorted(task["task_id"] for task in events(daemon, name, "task")) == list(numbers)
-
-    daemon.eventually(sent, 30, 0.05)
+    daemon.advance(1.5)
+    assert sorted(task["task_id"] for task in events(daemon, name, "task")) == list(numbers)
 
 
 def until_ended(daemon, name, *clean):
-    def said():
-        assert [event["clean"] for event in events(daemon, name, "capture") if event["state"] == "ended"] == list(clean)
-
-    daemon.eventually(said, 30, 0.05)
+    daemon.advance(4)
+    assert [event["clean"] for event in daemon.settled(capture=name, state="ended")] == list(clean)
 
 
 def test_a_deleted_capture_is_ended_and_let_go(daemon):
@@ -52,12 +47,8 @@ def test_a_deleted_capture_is_ended_and_let_go(daemon):
     until_tasks(daemon, "deleted", 0)
     shutil.rmtree(capture.path)
     until_ended(daemon, "deleted", False)
-
-    def let_go():
-        held = map(os.path.realpath, Path(f"/proc/{daemon.process.pid}/fd").iterdir())
-        assert not [path for path in held if path.startswith(str(capture.path))]
-
-    daemon.eventually(let_go, 30)
+    held = map(os.path.realpath, Path("/proc/self/fd").iterdir())
+    assert not [path for path in held if path.startswith(str(capture.path))]
 
 
 def test_a_renamed_capture_goes_on_under_its_first_name(daemon):
@@ -92,10 +83,7 @@ def test_aged_slices_show_in_the_metrics(daemon, tmp_path):
     capture.path.rename(daemon.watched / "aged")
     until_ended(daemon, "aged", True)
     assert [event["reason"] for event in events(daemon, "aged", "capture") if event["state"] == "lost"] == ["deleted"]
-    lines = urlopen(f"{daemon.url}/metrics").read().decode().splitlines()
-    assert [
-        line for line in lines if line.startswith('cannstream_losses_total{reason="deleted"}') and line[-3:] != "0.0"
-    ]
+    assert daemon.metric("losses_total", reason="deleted")
 
 
 def test_links_fifos_and_bad_control_files_stop_no_other_capture(daemon, tmp_path):
@@ -119,7 +107,7 @@ def test_links_fifos_and_bad_control_files_stop_no_other_capture(daemon, tmp_pat
     (swapped.path / "host/data").symlink_to(outside / "host/data")
     launch(CaptureWriter(daemon.watched / "good"), 0).close()
     until_ended(daemon, "good", True)
-    tasks = [event for event in winners(daemon.sent()) if event["type"] == "task"]
+    tasks = daemon.settled("task")
     assert not [task for task in tasks if task["task_id"] == 77 or task["capture"].startswith("bad")]
     until_tasks(daemon, "good", 0)
 

@@ -7,14 +7,17 @@ from pathlib import Path
 
 import pytest
 
+from cannstream.capture.path_pattern import PathPattern
 from cannstream.demo import records as r
 from cannstream.demo.writer import CaptureWriter, Origin, Process
+from cannstream.engine.options import EventOptions
 from cannstream.events.labels import job_of
 from cannstream.metrics.progress import Totals
 from cannstream.metrics.registry import Metrics
 from cannstream.sinks.base import SinkStats
 from support.command import cannstream, winners
 from support.daemon import Daemon
+from support.manual_time import ManualDaemon
 from support.monitoring import needs_prometheus, promtool
 from support.scrapes import samples
 
@@ -59,20 +62,14 @@ def test_events_and_series_have_them_and_replay_agrees(tmp_path, workers):
 
 
 def test_the_end_of_a_capture_that_went_while_the_daemon_was_down_has_them(tmp_path):
-    daemon = Daemon(tmp_path, *PATTERN)
-    capture_in(daemon.watched / "team/llama/pod-0", 1)
-
-    def said(state):
-        events = [event for event in winners(daemon.sent()) if event.get("state") == state]
-        assert events
-        return events[0]
-
-    with daemon:
-        began = daemon.eventually(lambda: said("began"))
+    with ManualDaemon(tmp_path, events=EventOptions(path_patterns=(PathPattern(PATTERN[1]),))) as daemon:
+        capture_in(daemon.watched / "team/llama/pod-0", 1)
+        daemon.advance(1)
+        (began,) = daemon.settled(state="began")
         daemon.stop()
         shutil.rmtree(daemon.watched / "team")
-        daemon.start()
-        assert daemon.eventually(lambda: said("ended"))["labels"] == began["labels"] != {}
+        daemon.start().advance(12)
+        assert daemon.settled(state="ended")[0]["labels"] == began["labels"] != {}
 
 
 def test_the_operators_job_id_stands_and_makes_no_series_twice():

@@ -20,6 +20,7 @@ from cannstream.service.assigner import CaptureAssigner
 from support.command import cannstream, started, wait_for, winners
 from support.corpus import assert_same, replayed, settled
 from support.daemon import Daemon
+from support.manual_time import ManualDaemon
 from support.scrapes import samples
 
 T = Origin().stamp
@@ -107,32 +108,40 @@ def assert_ready(daemon):
     assert daemon.probe("/readyz") == (200, "ok\n")
 
 
-def test_only_captures_that_are_gone_are_forgotten_and_a_silent_worker_is_told_of(tmp_path):
+def test_only_captures_that_are_gone_are_forgotten(tmp_path):
+    with ManualDaemon(tmp_path, workers=2) as daemon:
+        launch(begin(daemon.watched, 4), range(3))
+        daemon.advance(2)
+        assert len(daemon.settled("task")) == 12
+        daemon.stop()
+        shutil.rmtree(daemon.watched / "PROF_0")
+        daemon.start().advance(1)
+        for number in (1, 2):
+            (daemon.watched / f"PROF_{number}").rename(daemon.watched / f"moved_{number}")
+        daemon.advance(15)
+        assert daemon.metric("captures") == daemon.metric("captures", state="open") == 3
+        daemon.stop()
+    assert len(daemon.checkpoints()) == 3
+    events = list(map(json.loads, daemon.sent().splitlines()))
+    assert [event["capture"] for event in events if event.get("state") == "ended"] == ["PROF_0"]
+    assert {event["capture"] for event in events} == {f"PROF_{number}" for number in range(4)}
+
+
+def test_a_silent_worker_is_told_of_and_keeps_its_figures(tmp_path):
     daemon = Daemon(tmp_path, "--workers", 2)
     launch(begin(daemon.watched, 4), range(3))
     with daemon:
         until_tasks(daemon, 12)
-        daemon.stop()
-        shutil.rmtree(daemon.watched / "PROF_0")
-        daemon.start()
         daemon.eventually(lambda: assert_ready(daemon))
-        for number in (1, 2):
-            (daemon.watched / f"PROF_{number}").rename(daemon.watched / f"moved_{number}")
-        time.sleep(1)
-        tasks, stuck = daemon.metric("records_read_total"), workers(daemon, 2)[1]
-
+        records, stuck = daemon.metric("records_read_total"), workers(daemon, 2)[1]
         os.kill(stuck, signal.SIGSTOP)
+        # This scrape waits for the worker in vain, while the silence grows.
+        assert daemon.metric("records_read_total") == records
         wait_for(lambda: "worker 1 has not been heard from" in daemon.probe("/readyz")[1])
-        assert (daemon.metric("ready"), daemon.metric("records_read_total")) == (0, tasks)
+        assert (daemon.metric("ready"), daemon.metric("records_read_total")) == (0, records)
         os.kill(stuck, signal.SIGCONT)
-
-        wait_for(lambda: len(list(daemon.state.glob("*.checkpoint"))) < 4)
-        assert daemon.metric("captures") == daemon.metric("captures", state="open") == 3
+        daemon.eventually(lambda: assert_ready(daemon))
         daemon.stop()
-    assert len(list(daemon.state.glob("*.checkpoint"))) == 3
-    events = list(map(json.loads, daemon.sent().splitlines()))
-    assert [event["capture"] for event in events if event.get("state") == "ended"] == ["PROF_0"]
-    assert {event["capture"] for event in events} == {f"PROF_{number}" for number in range(4)}
 
 
 def test_a_killed_worker_stops_the_daemon_and_a_killed_parent_leaves_no_worker(tmp_path):
