@@ -4,10 +4,10 @@ A side that works `in_place` gets a throwaway copy of the capture. Any other wri
 """
 
 import sqlite3
-import sys
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from benchmarks.installation import Installation
 from benchmarks.measure import BenchmarkError
 
 
@@ -31,10 +31,11 @@ class Replay:
     flags: tuple[str, ...] = ()
     # Event types of which there must be at least one for every two tasks.
     also: tuple[str, ...] = ()
+    installation: Installation = field(default_factory=Installation)
     in_place = False
 
     def command(self, capture, scratch):
-        return [sys.executable, "-m", "cannstream", "replay", capture, "--sink", scratch / "events.jsonl", *self.flags]
+        return [*self.installation.command, "replay", capture, "--sink", scratch / "events.jsonl", *self.flags]
 
     def tasks(self, capture, scratch):
         counts = count_events(scratch / "events.jsonl", "task", *self.also)

@@ -1,16 +1,24 @@
 """Starts the daemon, and reads what it has done and used."""
 
-import os
 import re
 import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
 
 from benchmarks.measure import BenchmarkError
 from support.daemon import Daemon
 
 PATIENCE_SECONDS = 240
+
+
+class Times(NamedTuple):
+    """What a running daemon spent on one piece of work."""
+
+    wall_seconds: float
+    cpu_seconds: float
 
 
 @contextmanager
@@ -21,11 +29,11 @@ def scratch_folder(options):
 
 
 @contextmanager
-def started(folder, *arguments, sink):
+def started(installation, folder, *arguments, sink):
     def ready():
         assert daemon.probe("/readyz")[0] == 200
 
-    with Daemon(folder, *arguments, sink=sink) as daemon:
+    with patch("support.daemon.COMMAND", installation.command), Daemon(folder, *arguments, sink=sink) as daemon:
         daemon.eventually(ready, pause=0.1)
         yield daemon
         daemon.stop()
@@ -34,11 +42,8 @@ def started(folder, *arguments, sink):
 def cpu_seconds(daemon):
     """Of all its threads and workers."""
     workers = re.findall(r"worker \d+ is process (\d+)", daemon.log())
-    ticks = 0
-    for pid in (daemon.process.pid, *workers):
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        ticks += int(fields[11]) + int(fields[12])
-    return ticks / os.sysconf("SC_CLK_TCK")
+    # Linux's number for a process's CPU clock. /proc counts in hundredths of a second, too coarse for an idle daemon.
+    return sum(time.clock_gettime(~int(pid) << 3 | 2) for pid in (daemon.process.pid, *workers))
 
 
 def resident_bytes(daemon):
@@ -62,12 +67,12 @@ def until_sent(daemon, event_type, count, pause=0.25):
         raise BenchmarkError(f"the daemon sent {made:,.0f} {event_type} events, and there are {count:,}")
 
 
-def catch_up(folder, captures, tasks, *arguments, sink, pause=0.25):
+def catch_up(installation, folder, captures, tasks, *arguments, sink, pause=0.25):
     """Wall and CPU seconds from when a ready daemon is given finished captures until it has delivered their tasks."""
-    with started(folder, *arguments, sink=sink) as daemon:
+    with started(installation, folder, *arguments, sink=sink) as daemon:
         began, cpu_before = time.monotonic(), cpu_seconds(daemon)
         lent = captures.rename(daemon.watched / captures.name)
         until_sent(daemon, "task", tasks, pause)
-        used = time.monotonic() - began, cpu_seconds(daemon) - cpu_before
+        used = Times(time.monotonic() - began, cpu_seconds(daemon) - cpu_before)
     lent.rename(captures)
     return used

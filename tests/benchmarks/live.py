@@ -7,6 +7,7 @@ watermark, at which the broker acknowledges, is past the task's last revision. M
 
 import asyncio
 import itertools
+import math
 import sys
 import time
 from array import array
@@ -23,8 +24,8 @@ from benchmarks.node import RANKS, Node
 APPEND_SECONDS = 0.008
 WATERMARK_SECONDS = 0.008
 DAEMON_START_SECONDS = 2
-# Shares of the measured time. Writing goes on after it, since a capture's end hurries its last tasks.
-WARM_UP, COOL_DOWN = 0.15, 0.1
+# Shares of the writing that are not measured. The last is left out since a capture's end hurries its last tasks.
+WARM_UP, COOL_DOWN = 0.12, 0.08
 
 
 class Live(NamedTuple):
@@ -33,7 +34,7 @@ class Live(NamedTuple):
     p50_ms: float
     p99_ms: float
     revised_percent: float
-    backlog_tasks_a_cpu_second: float
+    backlog_tasks_a_cpu_second: float = math.nan
 
 
 class Watermarks:
@@ -60,27 +61,28 @@ class Watermarks:
 
 
 class Writer:
-    def __init__(self, node):
+    def __init__(self, node, seconds):
         self._node = node
-        self._rounds = 0
+        moments = np.linspace(0, node.period, round(node.round_seconds / APPEND_SECONDS) + 1).astype(int)
+        # Each append's round, and the moments of that round between which it writes.
+        self._appends = list(itertools.product(range(node.rounds_in(seconds)), itertools.pairwise(moments)))
         self._began = time.monotonic() + node.began_ns / 1e9 - time.time()
         # For each append: the capture's seconds that it reaches up to, and when it began in each capture.
         self._reached, self._times = [], []
 
-    async def write(self, seconds):
+    async def write(self, share):
+        """Go on until this share of all appends is written."""
         node = self._node
-        for _ in range(node.rounds_in(seconds)):
-            moments = np.linspace(0, node.period, round(node.round_seconds / APPEND_SECONDS) + 1).astype(int)
-            for moment in itertools.pairwise(moments):
-                self._reached.append((self._rounds * node.period + moment[1]) / node.ticks_a_second)
-                await asyncio.sleep(self._began + self._reached[-1] - time.monotonic())
-                self._times.append(times := [])
-                for rank in node.ranks:
-                    times.append(time.monotonic())
-                    rank.write(moment)
+        for number, moment in self._appends[len(self._times) : round(share * len(self._appends))]:
+            self._reached.append((number * node.period + moment[1]) / node.ticks_a_second)
+            await asyncio.sleep(self._began + self._reached[-1] - time.monotonic())
+            self._times.append(times := [])
             for rank in node.ranks:
-                rank.next_round()
-            self._rounds += 1
+                times.append(time.monotonic())
+                rank.write(moment)
+            if moment[1] == node.period:
+                for rank in node.ranks:
+                    rank.next_round()
 
     def times(self, ranks, wall_ns):
         appends = np.searchsorted(self._reached, (wall_ns - self._node.began_ns) / 1e9)
@@ -117,11 +119,11 @@ async def paced(broker, topic, daemon, node, seconds):
     """The figures of `Live` but the last, and the number of tasks."""
 
     async def job():
-        await writer.write(WARM_UP * seconds)
+        await writer.write(WARM_UP)
         began, cpu_before = time.monotonic(), cpu_seconds(daemon)
-        await asyncio.gather(writer.write(seconds), asyncio.to_thread(series, daemon))
+        await asyncio.gather(writer.write(1 - COOL_DOWN), asyncio.to_thread(series, daemon))
         ended, cpu = time.monotonic(), cpu_seconds(daemon) - cpu_before
-        await writer.write(COOL_DOWN * seconds)
+        await writer.write(1)
         node.close()
         await asyncio.to_thread(until_sent, daemon, "capture", 2 * len(node.ranks))
         return began, ended, cpu
@@ -129,7 +131,7 @@ async def paced(broker, topic, daemon, node, seconds):
     async with AIOKafkaConsumer(bootstrap_servers=broker.server) as consumer:
         marks = Watermarks(consumer, topic)
         await marks.look()
-        writer = Writer(node)
+        writer = Writer(node, seconds / (1 - WARM_UP - COOL_DOWN))
         working = asyncio.create_task(job())
         await marks.watch(until=working)
         began, ended, cpu = working.result()
@@ -146,15 +148,17 @@ async def paced(broker, topic, daemon, node, seconds):
     return (len(delays) / (ended - began), delivered / cpu, p50, p99, 100 * revised[measured].mean()), tasks
 
 
-def live(broker, options, ranks, tasks_a_second, *arguments):
-    """One paced run, and then a new daemon that finds the same captures finished."""
+def live(broker, options, installation, ranks, tasks_a_second, *arguments, backlog=False):
+    """One paced run. With `backlog`, a new daemon then finds the same captures finished."""
     with scratch_folder(options) as scratch:
         topic = broker.create_topic(partitions=RANKS)
         node = Node(scratch / "paced/watched/jobs", options, ranks, tasks_a_second, DAEMON_START_SECONDS)
-        with started(scratch / "paced", *arguments, sink=broker.url(topic)) as daemon:
+        with started(installation, scratch / "paced", *arguments, sink=broker.url(topic)) as daemon:
             figures, tasks = asyncio.run(paced(broker, topic, daemon, node, options.seconds))
-        topic = broker.create_topic(partitions=RANKS)
-        _, cpu = catch_up(scratch / "backlog", node.folder, tasks, sink=broker.url(topic))
-    result = Live(*figures, tasks / cpu)
-    print("live:", *(f"{name} {value:,.1f};" for name, value in result._asdict().items()), file=sys.stderr)
+        if backlog:
+            sink = broker.url(broker.create_topic(partitions=RANKS))
+            figures += (tasks / catch_up(installation, scratch / "backlog", node.folder, tasks, sink=sink).cpu_seconds,)
+    result = Live(*figures)
+    shown = (f"{name} {value:,.1f};" for name, value in zip(Live._fields, figures, strict=False))
+    print(f"live, {installation.name}:", *shown, file=sys.stderr)
     return result

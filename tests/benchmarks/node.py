@@ -1,8 +1,11 @@
 """The captures of one node's ranks, which launch in step with each other."""
 
+import functools
 import json
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 from benchmarks.contenders import count_tasks
 from benchmarks.measure import BenchmarkError, measure
@@ -30,7 +33,7 @@ class Node:
         self.folder = folder
         self.ranks = [Repeater(source, folder / f"job{rank}" / f"PROF_{rank}") for rank in range(ranks)]
         self.period, self.first_stamp = self.ranks[0].period, self.ranks[0].first_stamp
-        self.round_seconds = ranks * replayed_tasks(source, folder.parent) / tasks_a_second
+        self.round_seconds = ranks * tasks_in_a_round(source, options.cache) / tasks_a_second
         self.ticks_a_second = self.period / self.round_seconds
         # The Unix time of `first_stamp`.
         self.began_ns = time.time_ns() // 1000 * 1000 + begins_in_seconds * 10**9
@@ -52,6 +55,12 @@ class Node:
     def tasks(self):
         """In all the closed captures, which hold the same records."""
         return len(self.ranks) * replayed_tasks(self.ranks[0].target, self.folder.parent)
+
+
+@functools.cache
+def tasks_in_a_round(source, cache):
+    with tempfile.TemporaryDirectory(dir=cache) as scratch:
+        return replayed_tasks(source, Path(scratch))
 
 
 def replayed_tasks(capture, scratch):

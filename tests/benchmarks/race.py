@@ -2,20 +2,20 @@
 
 import os
 import shutil
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.measure import BenchmarkError, Usage, measure
+from benchmarks.installation import in_turn
+from benchmarks.measure import BenchmarkError, measure
 
 
 def race(workload, runs, cache):
-    """`runs` says how often each side runs. Gives each side's median usage, and the number of tasks that all found."""
+    """`runs` says how often each side runs. Gives each side's usages, and the number of tasks that all found."""
     source = workload.capture(cache)
     usages, counts = {side: [] for side in runs}, set()
-    for number in range(1, max(runs.values()) + 1):
-        for side in (side for side in runs if number <= runs[side]):
+    for number, side in in_turn(runs, max(runs.values())):
+        if number <= runs[side]:
             # Beside the cache, since the usual temporary folder may be in memory.
             with tempfile.TemporaryDirectory(dir=cache) as folder:
                 scratch = Path(folder)
@@ -30,7 +30,7 @@ def race(workload, runs, cache):
             counts.add(tasks)
             if len(counts) > 1:
                 raise BenchmarkError(f"the runs disagree on the number of tasks: {sorted(counts)}")
-    return {side: Usage(*map(statistics.median, zip(*seen, strict=True))) for side, seen in usages.items()}, tasks
+    return usages, tasks
 
 
 def _read_once(capture):

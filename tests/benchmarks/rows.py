@@ -12,6 +12,7 @@ from benchmarks.workload import Workload
 
 MAX_REPLAY_MB = 300
 API_TYPES = "task,hccl_op,fusion_op,run,hccl_run,capture,step,finding,api"
+HEADINGS = "Work", "cannstream", "Peer", "Ratio of wall times", "Target", "Holds"
 
 
 class Row(NamedTuple):
@@ -23,10 +24,15 @@ class Row(NamedTuple):
     holds: bool
 
 
+def medians(runs):
+    return type(runs[0])(*map(statistics.median, zip(*runs, strict=True)))
+
+
 def raced(work, ours, peer, tasks, target, holds):
     def cell(usage):
         return f"{usage.wall_seconds:.1f} s, {usage.cpu_seconds:.1f} CPU s, {usage.peak_bytes / 1e6:,.0f} MB"
 
+    ours, peer = medians(ours), medians(peer)
     ratio = peer.wall_seconds / ours.wall_seconds
     verdict = holds(ratio, ours.peak_bytes / 1e6)
     return Row(f"{work} ({tasks:,} tasks)", cell(ours), cell(peer), f"{ratio:.2f}", target, verdict)
@@ -45,32 +51,32 @@ def host_files(options, _):
     }
     wanted, peer = [row for name, row in known.items() if name in options.only], HostParse(options.host_parse)
     runs = dict.fromkeys([peer, *(ours for _, ours, _ in wanted)], options.runs)
-    medians, tasks = race(Workload("train", options.steps), runs, options.cache)
+    usages, tasks = race(Workload("train", options.steps), runs, options.cache)
     for work, ours, target in wanted:
-        yield raced(work, medians[ours], medians[peer], tasks, *target)
+        yield raced(work, usages[ours], usages[peer], tasks, *target)
 
 
 def varied(options, _):
     peer, ours = HostParse(options.host_parse), Replay()
     workload = Workload("train", options.steps, ("--varied",))
-    medians, tasks = race(workload, dict.fromkeys([peer, ours], options.runs), options.cache)
-    yield raced("Replay where no two launches share a shape", medians[ours], medians[peer], tasks, *FASTER)
+    usages, tasks = race(workload, dict.fromkeys([peer, ours], options.runs), options.cache)
+    yield raced("Replay where no two launches share a shape", usages[ours], usages[peer], tasks, *FASTER)
 
 
 def device_logs(options, _):
     peer, ours = ExportDb(options.export_db), Replay(also=("run",))
     runs = {peer: options.export_runs or options.runs, ours: options.runs}
-    medians, tasks = race(Workload("train", options.steps, device_logs=True), runs, options.cache)
-    yield raced("Replay with device logs", medians[ours], medians[peer], tasks, *TEN_TIMES)
+    usages, tasks = race(Workload("train", options.steps, device_logs=True), runs, options.cache)
+    yield raced("Replay with device logs", usages[ours], usages[peer], tasks, *TEN_TIMES)
 
 
 def into_kafka(options, kafka):
-    from benchmarks.live import Live, live
+    from benchmarks.live import live
     from benchmarks.node import BURST_TASKS_A_SECOND, RANKS, TASKS_A_SECOND
 
-    def medians(*load):
-        runs = (live(kafka(), options, *load) for _ in range(options.runs))
-        return Live(*map(statistics.median, zip(*runs, strict=True)))
+    def measured(*load, backlog=False):
+        [ours] = options.installations
+        return medians([live(kafka(), options, ours, *load, backlog=backlog) for _ in range(options.runs)])
 
     def cost(load, tasks):
         work = f"Live into Kafka, one event a message: {load}"
@@ -82,22 +88,22 @@ def into_kafka(options, kafka):
         holds = got.p99_ms < 250 and got.revised_percent < 1 and got.tasks_a_second > 0.99 * TASKS_A_SECOND
         return Row(work, ours, "", "", f"at {TASKS_A_SECOND:,} tasks/s, p99 under 250 ms; under 1% revised", holds)
 
-    got = medians(RANKS, TASKS_A_SECOND)
+    got = measured(RANKS, TASKS_A_SECOND, backlog="live" in options.only)
     if "live" in options.only:
         node = f"{RANKS} captures, {TASKS_A_SECOND:,} tasks/s"
-        yield cost(f"1 capture, {BURST_TASKS_A_SECOND:,} tasks/s", medians(1, BURST_TASKS_A_SECOND).tasks_a_cpu_second)
+        yield cost(f"1 capture, {BURST_TASKS_A_SECOND:,} tasks/s", measured(1, BURST_TASKS_A_SECOND).tasks_a_cpu_second)
         yield cost(f"{RANKS} captures with a backlog", got.backlog_tasks_a_cpu_second)
         yield cost(node, got.tasks_a_cpu_second)
-        yield cost(f"{node}, `--poll-ms 500`", medians(RANKS, TASKS_A_SECOND, "--poll-ms", "500").tasks_a_cpu_second)
+        yield cost(f"{node}, `--poll-ms 500`", measured(RANKS, TASKS_A_SECOND, "--poll-ms", "500").tasks_a_cpu_second)
     if "latency" in options.only:
         yield delay("one worker", got)
-        yield delay("`--workers 2`", medians(RANKS, TASKS_A_SECOND, "--workers", "2"))
+        yield delay("`--workers 2`", measured(RANKS, TASKS_A_SECOND, "--workers", "2"))
 
 
 def at_rest(options, kafka):
     from benchmarks.idle import OPEN_CAPTURES, idle
 
-    percent, resident = idle(kafka(), options)
+    [(percent, resident)] = idle(kafka(), options)
     work = f"Idle, {OPEN_CAPTURES} open captures and {options.finished:,} finished (one run)"
     ours = f"{percent:.2f}% of a core, {resident / 1e6:.0f} MB"
     yield Row(work, ours, "", "", "under 1% of a core and 100 MB", percent < 1 and resident < 100e6)
@@ -107,7 +113,8 @@ def two_workers(options, _):
     from benchmarks.node import RANKS
     from benchmarks.workers import workers
 
-    one, two, tasks = workers(options)
+    usages, tasks = workers(options)
+    one, two = (medians(runs).wall_seconds for runs in usages.values())
     work = f"`--workers 2` on {RANKS} captures ({tasks:,} tasks)"
     yield Row(work, f"{two:.1f} s", f"one worker: {one:.1f} s", f"{one / two:.2f}", "1.6 times", one / two >= 1.6)
 

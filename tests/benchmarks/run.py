@@ -1,8 +1,10 @@
 """Measures cannstream against its targets, and against msprof in turn on the same synthetic captures.
 
     python tests/benchmarks/run.py --host-parse 'CMD {}' --export-db 'CMD {}'
+    python tests/benchmarks/run.py --baseline OTHER/.venv/bin/python
 
 The commands are msprof's C++ host parse and its whole `export db`, and {} stands for a capture's folder.
+With --baseline, each row is instead run in turn here and in another installation, and their costs are compared.
 The live, latency and idle rows start a Kafka broker, which needs Java. Run it on a quiet Linux machine.
 The exit status is 1 if a row could not be measured. A missed target shows only in the table.
 """
@@ -20,8 +22,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from benchmarks import comparison, rows
+from benchmarks.installation import Installation, this_and_baseline
 from benchmarks.measure import BenchmarkError
-from benchmarks.rows import MEASUREMENTS, NAMES
+from benchmarks.rows import NAMES
 from benchmarks.workload import CACHE
 
 
@@ -69,39 +73,53 @@ def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--host-parse", type=peer_command, metavar="'CMD {}'", help="for host, api and varied")
     parser.add_argument("--export-db", type=peer_command, metavar="'CMD {}'", help="for device")
+    parser.add_argument("--baseline", metavar="PYTHON", help="the interpreter of an installation to compare with")
     parser.add_argument("--only", type=row_names, default=set(NAMES), metavar="NAME,...", help=", ".join(NAMES))
     parser.add_argument("--runs", type=positive, default=3, help="of each side (%(default)s)")
     parser.add_argument("--export-runs", type=positive, help="of `export db` (as --runs)")
     parser.add_argument("--steps", type=positive, default=1680, help="training steps (%(default)s: a million tasks)")
-    parser.add_argument("--seconds", type=positive, default=15, help="of live writing; also scales idle and workers")
+    parser.add_argument("--seconds", type=positive, default=15, help="of live writing; also scales workers")
+    parser.add_argument("--idle-seconds", type=positive, default=20, help="for idle (%(default)s)")
     parser.add_argument("--finished", type=positive, default=2000, help="captures, for idle (%(default)s)")
     parser.add_argument("--cache", type=Path, default=CACHE, help="where captures are kept (%(default)s)")
     options = parser.parse_args()
-    for names, peer in MEASUREMENTS.values():
+    if options.baseline:
+        if options.host_parse or options.export_db:
+            parser.error("--baseline takes the place of --host-parse and --export-db")
+        options.installations = this_and_baseline(options.baseline, options.cache)
+        options.measurements, options.headings = comparison.COMPARISONS, comparison.HEADINGS
+    else:
+        options.installations = (Installation(),)
+        options.measurements, options.headings = rows.MEASUREMENTS, rows.HEADINGS
+    for names, peer in options.measurements.values():
         if peer and not getattr(options, peer) and (wanted := options.only.intersection(names)):
             parser.error(f"row {min(wanted)} needs --{peer.replace('_', '-')}; --only picks other rows")
     return options
 
 
 def main():
-    options, began, rows, failed = parse_options(), time.monotonic(), [], False
+    options, began, table, failed = parse_options(), time.monotonic(), [], False
     print(f"{hardware()}\nMedians of {options.runs} runs; load average {os.getloadavg()[0]:.1f} at the start")
     if options.export_runs and "device" in options.only:
         print(f"Runs of `export db`: {options.export_runs}")
+    try:
+        for side in reversed(options.installations) if options.baseline else ():
+            print(f"{side.name}: {side.compile()}")
+    except BenchmarkError as error:
+        sys.exit(f"benchmark: {error}")
     with ExitStack() as stack:
         kafka = functools.cache(lambda: start_kafka(stack, options))
-        for measurement, (names, _) in MEASUREMENTS.items():
+        for measurement, (names, _) in options.measurements.items():
             try:
                 for row in measurement(options, kafka) if options.only.intersection(names) else ():
-                    rows.append(row)
+                    table.append(row)
                     print(f"after {time.monotonic() - began:.0f} s: {line(row)}", file=sys.stderr)
             # The daemon's harness reports by assertion. One row's failure does not cost the others.
             except (BenchmarkError, OSError, AssertionError) as error:
                 print(f"benchmark: {', '.join(names)}: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)
                 failed = True
-    if rows:
-        print("\n| Work | cannstream | Peer | Ratio of wall times | Target | Holds |\n|---|---|---|---|---|---|")
-        print(*map(line, rows), sep="\n")
+    if table:
+        print(f"\n| {' | '.join(options.headings)} |\n|{'---|' * len(options.headings)}", *map(line, table), sep="\n")
     sys.exit(failed)
 
 

@@ -1,5 +1,6 @@
 """The benchmark still runs, and refuses a peer that did not do the work. No figure is judged here."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -8,12 +9,14 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.comparison import compared
 from support.shared import needs_shared
 
 pytestmark = needs_shared
 
 # What msprof finds in `train --steps 1`.
 TASKS = 600
+BRIEFLY = "--runs", "1", "--seconds", "1", "--idle-seconds", "1", "--finished", "2"
 STAND_IN = """
 import pathlib, sqlite3, sys
 capture, tasks = pathlib.Path(sys.argv[1]), int(sys.argv[2])
@@ -25,9 +28,9 @@ with sqlite3.connect(capture / "host/sqlite/runtime.db") as database:
 """
 
 
-def run(*options):
+def run(*options, env=None):
     command = [sys.executable, Path(__file__).with_name("run.py"), "--steps", "1", *options]
-    return subprocess.run(command, capture_output=True, text=True, timeout=180)
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=env)
 
 
 def benchmark(cache, script, tasks=0, only="host", flag="--host-parse"):
@@ -44,7 +47,7 @@ def test_it_runs_both_sides_in_turn_and_reports(tmp_path):
     result = benchmark(tmp_path, STAND_IN, TASKS, only="host,api")
     assert [work.endswith(f"({TASKS} tasks)") for work in table(result)] == [True, True]
     sides = ["msprof host parse", "cannstream", "cannstream with api"]
-    assert re.findall(r"run \d: ([\w ]+),", result.stderr) == sides * 2
+    assert re.findall(r"run \d: ([\w ]+),", result.stderr) == sides + sides[::-1]
     assert " cores, " in result.stdout
 
 
@@ -79,5 +82,31 @@ def test_no_figures_unless_the_peer_did_the_work(tmp_path, script, tasks, said):
 
 
 def test_the_rows_that_run_the_daemon_need_no_peer(kafka_available, tmp_path):
-    result = run("--only", "live,latency,idle", "--runs", "1", "--seconds", "1", "--finished", "2", "--cache", tmp_path)
+    result = run("--only", "live,latency,idle", *BRIEFLY, "--cache", tmp_path)
     assert [work.split()[0] for work in table(result)] == ["Live"] * 4 + ["Disk"] * 2 + ["Idle,"]
+
+
+def test_a_baseline_runs_under_its_own_interpreter_and_needs_no_peer(kafka_available, tmp_path):
+    python, calls = tmp_path / "python", tmp_path / "calls"
+    python.write_text(f'#!/bin/sh\necho "$PYTHONPATH:$3" >>"{calls}"\nexec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    options = "--baseline", python, "--only", "device,workers,latency,idle", *BRIEFLY, "--cache", tmp_path
+    result = run(*options, env={"PYTHONPATH": str(tmp_path)} | dict(os.environ))
+    works = ["Replay"] * 3 + ["`--workers"] * 4 + ["Live,"] * 4 + ["Idle,"] * 2
+    assert [work.split()[0] for work in table(result)] == works
+    assert calls.read_text().split() == [":", ":replay", *[":run"] * 5]
+
+
+def test_a_baseline_that_does_not_run_is_refused(tmp_path):
+    result = run("--baseline", tmp_path / "absent", "--cache", tmp_path)
+    assert result.returncode == 1
+    assert "baseline cannot be imported" in result.stderr
+    assert "|" not in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("ours", "ratio", "holds"), [(5, "0.500", True), (10.4, "1.040", True), (10.6, "1.060", False)]
+)
+def test_a_ratio_is_our_median_cost_over_the_baselines(ours, ratio, holds):
+    [row] = compared("work", [[1, ours, 90], [10, 10, 30]], {"cost": float})
+    assert (row.ratio, row.ratios, row.holds) == (ratio, f"0.10 {ours / 10:.2f} 3.00", holds)
