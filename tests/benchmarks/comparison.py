@@ -73,7 +73,9 @@ def two_workers(options, _):
 
 def into_kafka(options, kafka):
     from benchmarks.live import live
-    from benchmarks.node import BURST_TASKS_A_SECOND, RANKS, TASKS_A_SECOND
+    from benchmarks.node import BURST_FACTOR, RANKS
+
+    rate, burst = options.rate, round(options.rate * BURST_FACTOR)
 
     def runs(*load, backlog=False):
         results = {side: [] for side in options.installations}
@@ -81,16 +83,16 @@ def into_kafka(options, kafka):
             results[side].append(live(kafka(), options, side, *load, backlog=backlog))
         return results.values()
 
-    cpu, node = "CPU s for a million tasks", f"Live, {RANKS} captures, {TASKS_A_SECOND:,} tasks/s"
+    cpu, node = "CPU s for a million tasks", f"Live, {RANKS} captures, {rate:,} tasks/s"
     costs = {cpu: lambda got: 1e6 / got.tasks_a_cpu_second, "p99 ms": lambda got: got.p99_ms}
-    yield from compared(node, one_worker := runs(RANKS, TASKS_A_SECOND, backlog="live" in options.only), costs)
+    yield from compared(node, one_worker := runs(RANKS, rate, backlog="live" in options.only), costs)
     if "live" in options.only:
         backlog = {cpu: lambda got: 1e6 / got.backlog_tasks_a_cpu_second}
         yield from compared(f"Live, {RANKS} captures with a backlog", one_worker, backlog)
-        yield from compared(f"Live, 1 capture, {BURST_TASKS_A_SECOND:,} tasks/s", runs(1, BURST_TASKS_A_SECOND), costs)
-        yield from compared(f"{node}, `--poll-ms 500`", runs(RANKS, TASKS_A_SECOND, "--poll-ms", "500"), costs)
+        yield from compared(f"Live, 1 capture, {burst:,} tasks/s", runs(1, burst), costs)
+        yield from compared(f"{node}, `--poll-ms 500`", runs(RANKS, rate, "--poll-ms", "500"), costs)
     if "latency" in options.only:
-        yield from compared(f"{node}, `--workers 2`", runs(RANKS, TASKS_A_SECOND, "--workers", "2"), costs)
+        yield from compared(f"{node}, `--workers 2`", runs(RANKS, rate, "--workers", "2"), costs)
 
 
 def at_rest(options, kafka):

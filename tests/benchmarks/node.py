@@ -13,8 +13,8 @@ from benchmarks.repeater import Repeater
 from benchmarks.workload import Workload
 
 RANKS = 8
-TASKS_A_SECOND = 50_000
-BURST_TASKS_A_SECOND = 70_000
+# One capture's highest rate, over that of a whole node.
+BURST_FACTOR = 1.4
 
 
 def rewrite(path, **changes):
@@ -28,12 +28,12 @@ def rewrite(path, **changes):
 class Node:
     """Each capture's clock ticks at the frequency at which it launches its share of `tasks_a_second` in real time."""
 
-    def __init__(self, folder, options, ranks=RANKS, tasks_a_second=TASKS_A_SECOND, begins_in_seconds=0):
+    def __init__(self, folder, options, ranks=RANKS, tasks_a_second=None, begins_in_seconds=0):
         source = Workload("train", min(options.steps, 21)).capture(options.cache)
         self.folder = folder
         self.ranks = [Repeater(source, folder / f"job{rank}" / f"PROF_{rank}") for rank in range(ranks)]
         self.period, self.first_stamp = self.ranks[0].period, self.ranks[0].first_stamp
-        self.round_seconds = ranks * tasks_in_a_round(source, options.cache) / tasks_a_second
+        self.round_seconds = ranks * tasks_in_a_round(source, options.cache) / (tasks_a_second or options.rate)
         self.ticks_a_second = self.period / self.round_seconds
         # The Unix time of `first_stamp`.
         self.began_ns = time.time_ns() // 1000 * 1000 + begins_in_seconds * 10**9

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from benchmarks.contenders import ExportDb, HostParse, Replay
 from benchmarks.race import race
-from benchmarks.workload import Workload
+from benchmarks.workload import TASKS_A_SECOND, Workload
 
 MAX_REPLAY_MB = 300
 API_TYPES = "task,hccl_op,fusion_op,run,hccl_run,capture,step,finding,api"
@@ -72,7 +72,9 @@ def device_logs(options, _):
 
 def into_kafka(options, kafka):
     from benchmarks.live import live
-    from benchmarks.node import BURST_TASKS_A_SECOND, RANKS, TASKS_A_SECOND
+    from benchmarks.node import BURST_FACTOR, RANKS
+
+    rate, burst = options.rate, round(options.rate * BURST_FACTOR)
 
     def measured(*load, backlog=False):
         [ours] = options.installations
@@ -88,16 +90,16 @@ def into_kafka(options, kafka):
         holds = got.p99_ms < 250 and got.revised_percent < 1 and got.tasks_a_second > 0.99 * TASKS_A_SECOND
         return Row(work, ours, "", "", f"at {TASKS_A_SECOND:,} tasks/s, p99 under 250 ms; under 1% revised", holds)
 
-    got = measured(RANKS, TASKS_A_SECOND, backlog="live" in options.only)
+    got = measured(RANKS, rate, backlog="live" in options.only)
     if "live" in options.only:
-        node = f"{RANKS} captures, {TASKS_A_SECOND:,} tasks/s"
-        yield cost(f"1 capture, {BURST_TASKS_A_SECOND:,} tasks/s", measured(1, BURST_TASKS_A_SECOND).tasks_a_cpu_second)
+        node = f"{RANKS} captures, {rate:,} tasks/s"
+        yield cost(f"1 capture, {burst:,} tasks/s", measured(1, burst).tasks_a_cpu_second)
         yield cost(f"{RANKS} captures with a backlog", got.backlog_tasks_a_cpu_second)
         yield cost(node, got.tasks_a_cpu_second)
-        yield cost(f"{node}, `--poll-ms 500`", measured(RANKS, TASKS_A_SECOND, "--poll-ms", "500").tasks_a_cpu_second)
+        yield cost(f"{node}, `--poll-ms 500`", measured(RANKS, rate, "--poll-ms", "500").tasks_a_cpu_second)
     if "latency" in options.only:
         yield delay("one worker", got)
-        yield delay("`--workers 2`", measured(RANKS, TASKS_A_SECOND, "--workers", "2"))
+        yield delay("`--workers 2`", measured(RANKS, rate, "--workers", "2"))
 
 
 def at_rest(options, kafka):

@@ -26,7 +26,7 @@ from benchmarks import comparison, rows
 from benchmarks.installation import Installation, this_and_baseline
 from benchmarks.measure import BenchmarkError
 from benchmarks.rows import NAMES
-from benchmarks.workload import CACHE
+from benchmarks.workload import CACHE, TASKS_A_SECOND
 
 
 def start_kafka(stack, options):
@@ -79,6 +79,7 @@ def parse_options():
     parser.add_argument("--export-runs", type=positive, help="of `export db` (as --runs)")
     parser.add_argument("--steps", type=positive, default=1680, help="training steps (%(default)s: a million tasks)")
     parser.add_argument("--seconds", type=positive, default=15, help="of live writing; also scales workers")
+    parser.add_argument("--rate", type=positive, default=TASKS_A_SECOND, help="live tasks a second (%(default)s)")
     parser.add_argument("--idle-seconds", type=positive, default=20, help="for idle (%(default)s)")
     parser.add_argument("--finished", type=positive, default=2000, help="captures, for idle (%(default)s)")
     parser.add_argument("--cache", type=Path, default=CACHE, help="where captures are kept (%(default)s)")

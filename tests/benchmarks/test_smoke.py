@@ -16,7 +16,7 @@ pytestmark = needs_shared
 
 # What msprof finds in `train --steps 1`.
 TASKS = 600
-BRIEFLY = "--runs", "1", "--seconds", "1", "--idle-seconds", "1", "--finished", "2"
+BRIEFLY = "--runs", "1", "--seconds", "1", "--rate", "4000", "--idle-seconds", "1", "--finished", "2"
 STAND_IN = """
 import pathlib, sqlite3, sys
 capture, tasks = pathlib.Path(sys.argv[1]), int(sys.argv[2])

@@ -13,6 +13,8 @@ from benchmarks.measure import BenchmarkError, measure
 GENERATOR = Path(__file__).resolve().parents[3] / "shared" / "kit" / "make_capture.py"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cannstream", "benchmarks")
 TRACK_RECORD_BYTES = 64
+# What a busy node launches.
+TASKS_A_SECOND = 50_000
 
 
 @dataclass(frozen=True)
