@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from support.command import environment
 from support.shared import CORPUS, assert_matches, needs_shared
 
@@ -20,6 +18,14 @@ def call(*command, cwd):
     result = subprocess.run(command, cwd=cwd, env=clean | {"GIT_CONFIG_GLOBAL": os.devnull}, capture_output=True)
     assert result.returncode == 0, (result.stdout + result.stderr).decode()
     return result.stdout
+
+
+def copy_of_the_work_tree(source):
+    """So that what is tested is the work tree and not the last commit."""
+    shutil.copytree(ROOT / "daemon", source / "daemon", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    return source
 
 
 def wheel(source):
@@ -37,17 +43,20 @@ def git_url(source):
 
 
 @needs_shared
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_installed_in_a_clean_environment(package, tmp_path):
-    # A copy, so that what is tested is the work tree and not the last commit.
-    source = tmp_path / "source"
-    shutil.copytree(ROOT / "daemon", source / "daemon")
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
-        shutil.copy(ROOT / name, source)
+def test_installed_in_a_clean_environment(tmp_path):
+    """From a wheel, and then from Git. The dependencies are installed once, so both must ask for the same."""
     programs = tmp_path / "venv" / "bin"
-    call(sys.executable, "-m", "venv", programs.parent, cwd=tmp_path)
-    call(programs / "pip", "install", "--no-compile", package(source), cwd=tmp_path)
-    shutil.rmtree(source)
+    call(sys.executable, "-m", "venv", "--without-pip", programs.parent, cwd=tmp_path)
+    pip, descriptions = (sys.executable, "-m", "pip", "--python", programs / "python"), set()
+    for package in (wheel, git_url):
+        source = copy_of_the_work_tree(tmp_path / "source")
+        call(*pip, "install", "--no-compile", package(source), cwd=tmp_path)
+        shutil.rmtree(source)
 
-    assert_matches(CASE, call(programs / "cannstream", "replay", CORPUS / CASE, cwd=tmp_path))
-    assert b" delivered" in call(programs / "cannstream", "demo", "--seconds", "0.3", cwd=tmp_path)
+        assert_matches(CASE, call(programs / "cannstream", "replay", CORPUS / CASE, cwd=tmp_path))
+        assert b" delivered" in call(programs / "cannstream", "demo", "--seconds", "0.3", cwd=tmp_path)
+        [metadata] = programs.parent.glob("lib/*/site-packages/cannstream-*/METADATA")
+        descriptions.add(metadata.read_text())
+        call(*pip, "uninstall", "--yes", "cannstream", cwd=tmp_path)
+        assert not list(programs.parent.glob("lib/*/site-packages/cannstream/**/*.py"))
+    assert len(descriptions) == 1
