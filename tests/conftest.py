@@ -1,8 +1,37 @@
+import gc
 import os
 
 import pytest
 
 from support.kafka import Broker, why_unavailable
+
+# These start first, so that no worker is still busy with one when the others have finished.
+LONGEST_FILES = (
+    "faults/test_outages.py",
+    "benchmarks/test_smoke.py",
+    "demo/test_demo.py",
+    "parity/test_through_kafka.py",
+    "faults/test_late_files.py",
+    "test_install.py",
+    "faults/test_chaos.py",
+    "faults/test_crashes.py",
+    "service/test_workers.py",
+    "helm/test_pods.py",
+    "parity/test_live.py",
+    "sinks/test_kafka_faults.py",
+    "sinks/test_kafka_security.py",
+    "test_schemas.py",
+)
+
+
+def pytest_configure():
+    # Tests load events by the hundred thousand, and full collections would take half of that time.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+
+
+def pytest_collection_modifyitems(config, items):
+    places = {config.rootpath / "tests" / name: place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 @pytest.fixture(scope="session")
