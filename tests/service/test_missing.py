@@ -10,7 +10,7 @@ import pytest
 
 from cannstream.demo import records as r
 from cannstream.demo.writer import CaptureWriter, Origin, Process
-from cannstream.service.assigner import REMEMBERED_AFTER_GOING, CaptureAssigner
+from cannstream.service.assignment import REMEMBERED_AFTER_GOING, CaptureAssigner
 from cannstream.state import checkpoint, folder
 from cannstream.state.saver import CheckpointSaver
 from support.engine import replayed
@@ -227,10 +227,10 @@ def test_only_the_latest_losses_are_remembered(tmp_path, monkeypatch):
 
 def test_one_worker_speaks_of_a_capture_whatever_its_inodes():
     assigner = CaptureAssigner(3)
-    assert assigner.claim("gone", 2)
+    assert assigner.claim("gone", 2) == 2
     assert assigner.owner("new inode", True, capture_id="gone") == 2
     assert assigner.owner("another", True, capture_id="back") == 0
-    assert not assigner.claim("back", 1)
+    assert assigner.claim("back", 1) == 0
     for number in range(REMEMBERED_AFTER_GOING):
         assigner.claim(str(number), 0)
-    assert assigner.claim("back", 1)
+    assert assigner.claim("back", 1) == 1

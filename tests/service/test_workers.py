@@ -16,7 +16,7 @@ from cannstream import read
 from cannstream.demo import records as r
 from cannstream.demo.writer import CaptureWriter, Origin
 from cannstream.metrics.merge import Merger
-from cannstream.service.assigner import CaptureAssigner
+from cannstream.service.assignment import CaptureAssigner
 from support.command import cannstream, started, wait_for, winners
 from support.corpus import assert_same, replayed, settled
 from support.daemon import Daemon

@@ -10,11 +10,10 @@ from unittest import mock
 
 from cannstream.engine.options import EventOptions
 from cannstream.service import allocation
-from cannstream.service.assigner import CaptureAssigner, WorkerAssignment
-from cannstream.service.assignment import SOLE_WORKER
+from cannstream.service.assignment import Assignment, CaptureAssigner
 from cannstream.service.daemon import Daemon
 from cannstream.service.options import DaemonOptions
-from cannstream.service.worker_pool import in_background
+from cannstream.service.worker_pool import answer_requests, in_background
 from cannstream.sinks.immediate import ImmediateSink
 from cannstream.state.folder import StateFolder
 from cannstream.time_source import TimeSource
@@ -121,13 +120,13 @@ class ManualDaemon:
         for number in range(self.workers):
             ours, theirs = Pipe()
             self._running.enter_context(theirs)
-            in_background(assigner.serve, ours)
+            in_background(answer_requests, ours, assigner.answer)
             daemon = Daemon(
                 self._options,
                 self.event_options,
                 ImmediateSink(lambda chunk: self._lines.extend(chunk.events)),
                 state=_SharedStateFolder(state, number),
-                assignment=WorkerAssignment(number, theirs) if self.workers > 1 else SOLE_WORKER,
+                assignment=Assignment(number, theirs) if self.workers > 1 else None,
                 time=self.time,
             )
             self.daemons.append(daemon)

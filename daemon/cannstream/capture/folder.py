@@ -7,8 +7,9 @@ import errno
 import os
 import stat
 import time
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 # O_PATH names a file without opening it, so a FIFO or device is turned down before it can do anything.
 _NAME_ONLY = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
@@ -29,7 +30,7 @@ class Version(NamedTuple):
     modified_ns: int
 
 
-class Folder:
+class Folder(AbstractContextManager["Folder"]):
     """An open folder. It stays the same folder when it is renamed."""
 
     def __init__(self, descriptor: int) -> None:
@@ -50,9 +51,6 @@ class Folder:
     def close(self) -> None:
         os.close(self._descriptor)
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -70,15 +68,10 @@ class Folder:
 
     def version(self, name: str) -> Version | None:
         """None unless `name` is a plain file."""
-        status = self._plain_file(name)
+        status = self.plain_file_status(name)
         return status and Version(status.st_ino, status.st_size, status.st_mtime_ns)
 
-    def owner_of(self, name: str) -> int | None:
-        """None unless `name` is a plain file."""
-        status = self._plain_file(name)
-        return status.st_uid if status else None
-
-    def _plain_file(self, name: str) -> os.stat_result | None:
+    def plain_file_status(self, name: str) -> os.stat_result | None:
         try:
             status = os.stat(name, dir_fd=self._descriptor, follow_symlinks=False)
         except FileNotFoundError:

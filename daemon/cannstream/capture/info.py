@@ -89,7 +89,9 @@ class CaptureInfo:
 
 
 def read_info(host: Folder) -> CaptureInfo:
-    info = _required_object(host, "info.json")
+    if not (info := _object(data := _read(host, "info.json"))):
+        cause = "missing or not a plain file" if data is None else "not a JSON object of at most 1 MiB"
+        raise CaptureError(f"host/info.json is {cause}")
     anchors = read_anchors(host, "host_start.log", "host")
     monotonic_ns, megahertz = anchors[b"clock_monotonic_raw"], _megahertz(info)
     anchor_stamp = anchors[b"cntvct"] - anchors.get(b"cntvct_diff", 0) if megahertz else monotonic_ns
@@ -171,15 +173,6 @@ def _read(host: Folder, name: str) -> bytes | None:
         return host.read(name, MAX_CONTROL_BYTES)
     except FileNotFoundError:
         return None
-
-
-def _required_object(host: Folder, name: str) -> dict[str, Any]:
-    data = _read(host, name)
-    if not (value := _object(data)):
-        raise CaptureError(
-            f"host/{name} is {'missing or not a plain file' if data is None else 'not a JSON object of at most 1 MiB'}"
-        )
-    return value
 
 
 def _object(data: bytes | None) -> dict[str, Any]:

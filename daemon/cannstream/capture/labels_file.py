@@ -52,6 +52,6 @@ def _nearest(location: Location) -> bytes:
         owners = (0, folders[-1].status().st_uid)
         for folder in reversed(folders):
             # In a folder that tenants share, one must not label the captures of another.
-            if folder.owner_of(NAME) in owners:
+            if (status := folder.plain_file_status(NAME)) and status.st_uid in owners:
                 return folder.read(NAME, MAX_FILE_BYTES + 1)
     return b""

@@ -32,7 +32,7 @@ def replay(paths: tuple[Path, ...], **values: Any) -> None:
 
     began, totals = time.monotonic(), Totals()
     # Before the sink is opened, so that a mistyped path does not empty the output file.
-    replaying.find(paths)
+    replaying.search(paths)
     options, sink = common.event_options(values), common.chosen_sink(values, append=False)
     progress = _progress(totals, values["sink"])
     try:

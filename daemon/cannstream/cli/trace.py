@@ -61,7 +61,7 @@ def trace(
 
     SOURCE is a folder of captures, a file of events, - for standard input, or kafka://HOST:PORT/TOPIC.
     """
-    from cannstream.service.replay import find
+    from cannstream.service.replay import search
     from cannstream.views.selection import EventSelection, TimeRange
     from cannstream.views.timeline import write_trace
 
@@ -79,7 +79,7 @@ def trace(
     try:
         with closing(EventSelection(window)) as selection:
             if source != "-" and os.path.isdir(source):
-                find([Path(source)])
+                search([Path(source)])
                 try:
                     selection.add_captures(Path(source))
                 except CommandError as error:

@@ -27,21 +27,25 @@ class Health:
         self._started = time.monotonic()
 
     def turn_age(self) -> float:
-        """Seconds since the last turn, or since the start for a daemon that has yet to turn."""
-        last_turn = self._health_state.last_turn
-        return self._time.monotonic() - (self._started if last_turn is None else last_turn)
+        return max(self._turn_ages().values())
 
     def has_started(self) -> bool:
-        """Whether every main loop has turned. The age of one that has not is the whole time since the start."""
-        since_start = self._time.monotonic() - self._started
-        return self.turn_age() < since_start
+        return None not in self._last_turns().values()
 
     def why_not_alive(self) -> list[str]:
-        age = self.turn_age()
-        return [f"stalled: the main loop has not turned for {age:.0f} s"] if age >= STALL_SECONDS else []
+        ages = self._turn_ages().items()
+        return [f"stalled: {loop} has not turned for {age:.0f} s" for loop, age in ages if age >= STALL_SECONDS]
 
     def why_not_ready(self) -> list[str]:
         reasons = [*self.why_not_alive(), *self._health_state.problems.copy().values()]
         if (problem := self._sink_stats.problem) is not None:
             reasons.append(problem)
         return reasons
+
+    def _last_turns(self) -> dict[str, float | None]:
+        return {"the main loop": self._health_state.last_turn}
+
+    def _turn_ages(self) -> dict[str, float]:
+        """Seconds since each loop's last turn, or since the start for one that has yet to turn."""
+        now = self._time.monotonic()
+        return {loop: now - (self._started if last is None else last) for loop, last in self._last_turns().items()}

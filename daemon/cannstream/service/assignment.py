@@ -1,25 +1,86 @@
-"""Which captures are this process's to read."""
+"""Gives each capture to one worker, for as long as the daemon runs."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+# A capture that is gone may only have been renamed, and its worker may hold a checkpoint that is not yet saved.
+REMEMBERED_AFTER_GOING = 10_000
+
+
+class CaptureAssigner:
+    """Runs in the parent, and gives a new capture to the worker with the fewest unfinished ones, or else by turns."""
+
+    def __init__(self, workers: int) -> None:
+        self._lock = threading.Lock()
+        # By checkpoint key, and by capture id.
+        self._owners: dict[str, int] = {}
+        self._busy: list[set[str]] = [set() for _ in range(workers)]
+        self._assigned: Counter[tuple[int, bool]] = Counter()
+        self._gone: dict[str, None] = {}
+
+    def owner(self, key: str, busy: bool, former: str = "", capture_id: str = "") -> int:
+        """A capture stays with the worker of a `former` one in its place, which polls there most, or of its id."""
+        self._gone.pop(key, None)
+        if key not in self._owners:
+            ranks = [(len(keys) * busy, self._assigned[at, busy], at) for at, keys in enumerate(self._busy)]
+            self._owners[key] = self._owners.get(former, self._owners.get(capture_id, min(ranks)[-1]))
+            self._assigned[self._owners[key], busy] += 1
+            self.set_busy(key, busy)
+        if capture_id:
+            self._owners[capture_id] = self._owners[key]
+            self.gone(capture_id)
+        return self._owners[key]
+
+    def claim(self, capture_id: str, worker: int) -> int:
+        """Who may speak of a capture that is gone, and gets it if it comes back: `worker`, unless another has it."""
+        owner = self._owners.setdefault(capture_id, worker)
+        self.gone(capture_id)
+        return owner
+
+    def set_busy(self, key: str, busy: bool) -> None:
+        if key in self._owners:
+            keys = self._busy[self._owners[key]]
+            (keys.add if busy else keys.discard)(key)
+
+    def gone(self, key: str) -> None:
+        """From now on its owner is remembered only among the latest."""
+        if key in self._owners:
+            self.set_busy(key, False)
+            self._gone[key] = None
+        if len(self._gone) > REMEMBERED_AFTER_GOING:
+            oldest = next(iter(self._gone))
+            del self._gone[oldest], self._owners[oldest]
+
+    def answer(self, method: Callable[..., int | None], *arguments: object) -> int | None:
+        """Each worker's requests come in on a thread of their own."""
+        with self._lock:
+            return method(self, *arguments)
 
 
 class Assignment:
-    """Gives this process all of them. A `token` names a capture's folder, and survives a rename."""
+    """Tells one worker which captures are its own, by asking the parent. With no `line` to one, they all are."""
 
-    # Whether this process speaks for what is nobody's: unreadable folders, and checkpoints whose captures are gone.
-    leads = True
+    def __init__(self, worker: int = 0, line: Connection | None = None) -> None:
+        self._worker, self._line, self.alone = worker, line, line is None
+        # Whether it speaks for what is nobody's: unreadable folders, and checkpoints whose captures are gone.
+        self.leads = worker == 0
 
-    def is_mine(self, token: str, capture_id: str, *, busy: bool, former: str) -> bool:
-        """`busy` says whether the capture has work in it, and `former` which one was in its place before."""
-        return True
+    def is_mine(self, key: str, busy: bool, former: str, capture_id: str) -> bool:
+        return self._ask(CaptureAssigner.owner, key, busy, former, capture_id) == self._worker
 
     def claim(self, capture_id: str) -> bool:
-        """Whether this process may speak of a capture that is gone. If so, it gets the capture should it come back."""
-        return True
+        return self._ask(CaptureAssigner.claim, capture_id, self._worker) == self._worker
 
-    def set_busy(self, token: str, *, busy: bool) -> None:
-        """One of this process's captures was opened, or has finished."""
+    def set_busy(self, key: str, *, busy: bool) -> None:
+        self._ask(CaptureAssigner.set_busy, key, busy)
 
-    def gone(self, token: str) -> None:
-        """The capture is no longer where it was."""
+    def gone(self, key: str) -> None:
+        self._ask(CaptureAssigner.gone, key)
 
-
-SOLE_WORKER = Assignment()
+    def _ask(self, *request: object) -> object:
+        if self._line is None:
+            return self._worker
+        self._line.send(request)
+        return self._line.recv()

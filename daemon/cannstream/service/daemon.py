@@ -11,7 +11,7 @@ from cannstream.engine.options import EventOptions
 from cannstream.metrics.progress import HealthState, Totals
 from cannstream.metrics.registry import Metrics
 from cannstream.service import allocation
-from cannstream.service.assignment import SOLE_WORKER, Assignment
+from cannstream.service.assignment import Assignment
 from cannstream.service.options import DaemonOptions
 from cannstream.service.session import Session
 from cannstream.service.watchlist import Watchlist
@@ -41,10 +41,11 @@ class Daemon:
         sink: Sink,
         *,
         state: StateFolder,
-        assignment: Assignment = SOLE_WORKER,
+        assignment: Assignment | None = None,
         time: TimeSource = SYSTEM_TIME,
     ) -> None:
-        self._options, self._sink, self._state, self._assignment, self._time = options, sink, state, assignment, time
+        self._options, self._sink, self._state, self._time = options, sink, state, time
+        self._assignment = assignment = assignment or Assignment()
         self.totals, self.health_state = Totals(), HealthState()
         self.metrics = Metrics(self.totals, sink.stats, events.labels)
         self._saver = CheckpointSaver(state, sink, self.totals)

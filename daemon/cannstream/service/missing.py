@@ -45,7 +45,8 @@ class MissingCaptures:
         for key in [key for key, due in self.deadlines.items() if due <= now][:_FORGET_AT_ONCE]:
             del self.deadlines[key]
             with isolated(key, self._log_failure):
-                if key not in present and (saved := self._saver.latest(key)) and _may_be_in(unreadable, saved):
+                saved = None if key in present else self._saver.latest(key)
+                if saved and _may_be_in(unreadable, saved):
                     self.deadlines[key] = math.inf
                 elif key not in present:
                     # A copy has the same id, and speaks for itself.

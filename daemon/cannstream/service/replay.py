@@ -28,10 +28,6 @@ SINK_PATIENCE_SECONDS = 30.0
 _TURN_SECONDS = 0.01
 
 
-def find(paths: Sequence[Path]) -> list[Path]:
-    return [location.path for location in search(paths)[0]]
-
-
 async def replay(
     paths: Sequence[Path], options: EventOptions, sink: Sink, totals: Totals, on_progress: Callable[[float], None]
 ) -> None:

@@ -24,7 +24,7 @@ from cannstream.capture.slices import signature
 from cannstream.engine.event_writer import Delivery
 from cannstream.errors import describe
 from cannstream.metrics.registry import Metrics
-from cannstream.service.assignment import SOLE_WORKER, Assignment
+from cannstream.service.assignment import Assignment
 from cannstream.service.isolation import isolated
 from cannstream.service.missing import GRACE_SECONDS, MissingCaptures
 from cannstream.service.options import DaemonOptions
@@ -59,11 +59,9 @@ class WatchedCapture:
     since: float
     state: str = "waiting"
     next_poll: float = 0.0
-    # Empty until its control files are read. The key names its checkpoint: unlike the id, it tells copies apart and
-    # survives a rename. The token is what the workers know it by.
+    # Both are empty until then. The key names its checkpoint: unlike the id, it tells copies apart and survives a move.
     capture_id: str = ""
     key: str = ""
-    token: str = ""
     suspension: Suspension | None = None
     # When an evicted capture will have been silent for long enough to end.
     wake_at: float = math.inf
@@ -234,23 +232,21 @@ class Watchlist:
             self._set_state(capture, "open")
 
     def _identify(self, capture: WatchedCapture, host: Folder, info: CaptureInfo) -> None:
-        inode, written = host.status().st_ino, host.version("host_start.log")
-        key = info.fingerprint(inode, written and written.modified_ns)
-        # Unlike the key, it does not depend on a file's time, which two workers may see differently.
-        token = f"{inode} {info.hostname} {info.pid}"
+        written = host.version("host_start.log")
+        key = info.fingerprint(host.status().st_ino, written and written.modified_ns)
         if key != capture.key:
             self._release(capture)
-            capture_id = info.fingerprint(capture.location.name)
-            busy = self._assignment is SOLE_WORKER or not self._saver.was_finished(key)
-            capture.mine = self._assignment.is_mine(token, capture_id, busy=busy, former=capture.token)
-            capture.key, capture.token, capture.capture_id = key, token, capture_id
+            capture.capture_id = info.fingerprint(capture.location.name)
+            busy = self._assignment.alone or not self._saver.was_finished(key)
+            capture.mine = self._assignment.is_mine(key, busy, capture.key, capture.capture_id)
+            capture.key = key
         self._missing.deadlines.pop(key, None)
 
     def _release(self, capture: WatchedCapture) -> None:
         """What was in this folder is no longer there."""
         self._finished.discard(capture)
         if capture.key:
-            self._assignment.gone(capture.token)
+            self._assignment.gone(capture.key)
             if capture.mine:
                 self._missing.deadlines[capture.key] = self._time.monotonic() + GRACE_SECONDS
 
@@ -322,7 +318,7 @@ class Watchlist:
         (self._finished.add if state == "finished" and self._is_there(capture) else self._finished.discard)(capture)
         if state != capture.state:
             if state in ("open", "finished"):
-                self._assignment.set_busy(capture.token, busy=state == "open")
+                self._assignment.set_busy(capture.key, busy=state == "open")
             capture.state, capture.since = state, self._time.monotonic()
 
     def _backoff_seconds(self, capture: WatchedCapture) -> float:

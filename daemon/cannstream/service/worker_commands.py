@@ -12,11 +12,11 @@ from cannstream.engine.options import EventOptions
 from cannstream.metrics.health import Health
 from cannstream.metrics.progress import Totals
 from cannstream.service import replay as replaying
-from cannstream.service.assigner import CaptureAssigner, WorkerAssignment
+from cannstream.service.assignment import Assignment, CaptureAssigner
 from cannstream.service.daemon import Daemon
 from cannstream.service.options import DaemonOptions
-from cannstream.service.worker_metrics import PoolHealth, PoolMetrics, answer_scrapes
-from cannstream.service.worker_pool import Report, WorkerPool, in_background
+from cannstream.service.worker_metrics import PoolHealth, PoolMetrics
+from cannstream.service.worker_pool import Report, WorkerPool, answer_requests, in_background
 from cannstream.sinks.base import Sink
 from cannstream.state.folder import StateFolder
 
@@ -37,16 +37,16 @@ def run(
 
     async def work(number: int, report: Report, stop: asyncio.Event) -> None:
         state.write_as_worker(number)
-        daemon = Daemon(options, events, sink, state=state, assignment=WorkerAssignment(number, assignments[number][1]))
+        daemon = Daemon(options, events, sink, state=state, assignment=Assignment(number, assignments[number][1]))
         report.totals, report.health_state = daemon.totals, daemon.health_state
-        in_background(answer_scrapes, scrapes[number][1], daemon.metrics)
+        in_background(answer_requests, scrapes[number][1], lambda: list(daemon.metrics.collect()))
         await daemon.run(stop)
 
     with WorkerPool(count, sink, work) as pool:
         assigner, health = CaptureAssigner(count), PoolHealth(pool)
         metrics = PoolMetrics([ours for ours, _ in scrapes], health, events.labels)
         for number in range(count):
-            in_background(assigner.serve, assignments[number][0])
+            in_background(answer_requests, assignments[number][0], assigner.answer)
             in_background(metrics.receive, number)
         with listening(metrics.registry, health):
             pool.run(options.drain_seconds + _CLOSING_SECONDS, endless=True)

@@ -9,21 +9,13 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from cannstream.metrics import catalog
-from cannstream.metrics.health import STALL_SECONDS, Health
+from cannstream.metrics.health import Health
 from cannstream.metrics.merge import Merger
-from cannstream.metrics.registry import Metrics
 from cannstream.service.worker_pool import WorkerPool
 from cannstream.time_source import SYSTEM_TIME
 
 SILENT_SECONDS = 5.0
 _SCRAPE_SECONDS = 3.0
-
-
-def answer_scrapes(line: Connection, metrics: Metrics) -> None:
-    """In a worker."""
-    while True:
-        line.recv()
-        line.send(list(metrics.collect()))
 
 
 class PoolHealth(Health):
@@ -32,16 +24,6 @@ class PoolHealth(Health):
     def __init__(self, pool: WorkerPool) -> None:
         self._pool, self._time = pool, SYSTEM_TIME
         self._started = self._time.monotonic()
-
-    def turn_age(self) -> float:
-        return max(self._turn_ages())
-
-    def why_not_alive(self) -> list[str]:
-        return [
-            f"stalled: the main loop of worker {number} has not turned for {age:.0f} s"
-            for number, age in enumerate(self._turn_ages())
-            if age >= STALL_SECONDS
-        ]
 
     def why_not_ready(self) -> list[str]:
         reasons = self.why_not_alive()
@@ -55,9 +37,9 @@ class PoolHealth(Health):
                 reasons.append(f"worker {number} has not been heard from for {silence:.0f} s")
         return list(dict.fromkeys(reasons))
 
-    def _turn_ages(self) -> list[float]:
-        now = self._time.monotonic()
-        return [now - (report.health_state.last_turn or self._started) for report in self._pool.reports]
+    def _last_turns(self) -> dict[str, float | None]:
+        reports = enumerate(self._pool.reports)
+        return {f"the main loop of worker {number}": report.health_state.last_turn for number, report in reports}
 
 
 class PoolMetrics(Collector):
@@ -88,7 +70,7 @@ class PoolMetrics(Collector):
             asked = [number for number, awaited in enumerate(self._awaited) if not awaited]
             for number in asked:
                 self._awaited[number] = True
-                self._lines[number].send("scrape")
+                self._lines[number].send(())
             self._answered.wait_for(lambda: not any(self._awaited[number] for number in asked), _SCRAPE_SECONDS)
             families = self._merger.merge([*self._latest, self._own()])
         return iter(families)

@@ -56,6 +56,11 @@ def in_background(function: Callable[..., None], *arguments: object) -> None:
     threading.Thread(target=run, daemon=True).start()
 
 
+def answer_requests(line: Connection, answer: Callable[..., object]) -> None:
+    while True:
+        line.send(answer(*line.recv()))
+
+
 class WorkerPool:
     """Enter it in the main thread, before any other thread or an event loop exists, since it forks.
 
