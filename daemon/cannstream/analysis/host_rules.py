@@ -12,7 +12,7 @@ from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts,
 from cannstream.analysis.periods import PERIOD_NS, by_period
 from cannstream.analysis.rules import Count, Key
 from cannstream.analysis.tracker import FindingTracker
-from cannstream.events.table import Choice, Ints, Table, classified
+from cannstream.events.table import Choice, Ints, Table
 
 MAX_KEYS = 512
 MAX_FINDINGS_OF_A_RULE = 10
@@ -69,18 +69,18 @@ class HostRules(Analyzer):
     def _count(self, table: Table) -> None:
         times, templates = _times(table), table.templates
         if table.type == "api":
-            calls = classified(templates, "habits", rules.sort_call)
+            calls = templates.classified(rules.sort_call)
             if any(calls.values):
                 self._add(calls, times, np.maximum(times - table.numbers("time_ns"), 0))
             return
         state = self._state
         state.first_ns, state.last_ns = state.first_ns or int(times[0]), max(state.last_ns, int(times[-1]))
         templates = templates.compact()
-        self._add(classified(templates, "habits", rules.sort_task), times)
+        self._add(templates.classified(rules.sort_task), times)
         has_hccl = np.array(["hccl" in template.fields for template in templates.values])
         if has_hccl.any():
             rows = np.flatnonzero(has_hccl[templates.index])
-            self._add(classified(table.pieces("hccl")[rows], "habits", rules.sort_transfer), times[rows])
+            self._add(table.shared("hccl")[rows].classified(rules.sort_transfer), times[rows])
 
     def _add(self, column: Choice[rules.Sorts], times: Ints, ns: Ints | None = None) -> None:
         state, rows = self._state, np.bincount(column.index)

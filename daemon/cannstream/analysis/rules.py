@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from cannstream.analysis.periods import PERIOD_NS
-from cannstream.events.table import EventTemplate, Fields, SharedValue, present
+from cannstream.events.table import EventTemplate, Fields, SharedValue, memoized, present
 
 ALIGNMENT = 512
 SMALL_BYTES = {"SDMA": 16_000_000, "RDMA": 1_000_000}
@@ -71,6 +71,7 @@ class Violation(NamedTuple):
     fields: Fields
 
 
+@memoized
 def sort_task(template: EventTemplate) -> Sorts:
     task = template.fields
     if task.get("task_type") == "MODEL_EXECUTE":
@@ -90,11 +91,13 @@ def sort_task(template: EventTemplate) -> Sorts:
     return tuple(sorts)
 
 
+@memoized
 def sort_call(template: EventTemplate) -> Sorts:
     name = template.fields.get("name", "") if template.fields["level"] == "acl" else ""
     return tuple((sort, (name[:MAX_NAME], 0, 0, 0)) for start, sort in _CALL_SORTS.items() if name.startswith(start))
 
 
+@memoized
 def sort_transfer(piece: SharedValue) -> Sorts:
     hccl = piece.value or {}
     size, transport = hccl.get("bytes"), hccl.get("transport")

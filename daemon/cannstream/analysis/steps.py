@@ -8,7 +8,7 @@ from msgspec import Struct, field, msgpack
 
 from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts
 from cannstream.analysis.pattern import NoPattern, Pattern, Step
-from cannstream.events.table import EventTemplate, Fields, Ints, Table, present
+from cannstream.events.table import EventTemplate, Fields, Ints, Table, memoized, present
 
 MAX_MODELS = 256
 NO_MODEL = -1
@@ -32,23 +32,21 @@ class _State(Struct):
     requests: dict[int, int] = {}
 
 
+@memoized
 def _traits(template: EventTemplate) -> tuple[int, int, int]:
     """A task's flags, the hash of its operator, and its model."""
-    if "steps" not in template.derived:
-        task = template.fields
-        compute, model = task.get("compute", {}), task.get("model_id", NO_MODEL)
-        name = compute.get("op_type") or compute.get("op_name") or task.get("kernel_name") or task.get("task_type", "")
-        # The kernels of a static graph are reported as it is built, which is no step.
-        is_launch = task["kind"] == "compute" and (model == NO_MODEL or bool(compute.get("dynamic")))
-        flags = (
-            _LAUNCH * is_launch
-            + _MARK * (model == NO_MODEL and task.get("api", {}).get("name") == "step_info")
-            + _EXECUTE * (task.get("task_type") == "MODEL_EXECUTE")
-            + _NUMBERED * (model != NO_MODEL and "request_id" in task)
-        )
-        template.derived["steps"] = (flags, zlib.crc32(name.encode(errors="replace")) & 0xFF, model)
-    traits: tuple[int, int, int] = template.derived["steps"]
-    return traits
+    task = template.fields
+    compute, model = task.get("compute", {}), task.get("model_id", NO_MODEL)
+    name = compute.get("op_type") or compute.get("op_name") or task.get("kernel_name") or task.get("task_type", "")
+    # The kernels of a static graph are reported as it is built, which is no step.
+    is_launch = task["kind"] == "compute" and (model == NO_MODEL or bool(compute.get("dynamic")))
+    flags = (
+        _LAUNCH * is_launch
+        + _MARK * (model == NO_MODEL and task.get("api", {}).get("name") == "step_info")
+        + _EXECUTE * (task.get("task_type") == "MODEL_EXECUTE")
+        + _NUMBERED * (model != NO_MODEL and "request_id" in task)
+    )
+    return flags, zlib.crc32(name.encode(errors="replace")) & 0xFF, model
 
 
 class Steps(Analyzer):

@@ -7,11 +7,9 @@ import numpy as np
 
 from cannstream.associate.paths import NONE
 from cannstream.capture.records import Flags, Ints, Rows
-from cannstream.events.table import KEY, Choice, EventTemplate, Fields, Slot, Table, present
+from cannstream.events.table import KEY, Choice, EventTemplate, Fields, Slot, Table, memoized, present
 
 NO_CONTEXT = 0xFFFF
-# The name under which a template keeps whether its task is a graph's.
-OF_GRAPH = "of graph"
 
 
 def slots(streams: Ints, batches: Ints, tasks: Ints, contexts: Ints | int) -> Ints:
@@ -94,36 +92,43 @@ def operator_names(task: Fields) -> tuple[str | None, str | None]:
     return compute.get("op_name", task["api"]["name"] if "hccl" in task else None), compute.get("op_type")
 
 
-def is_graph_task(task: Fields) -> bool:
+@memoized
+def is_graph_task(template: EventTemplate) -> bool:
     """Whether it may be recorded once and run many times."""
-    return (
-        "model_id" in task and task.get("task_type") != "MODEL_EXECUTE" and not task.get("compute", {}).get("dynamic")
-    )
+    task = template.fields
+    is_dynamic = task.get("compute", {}).get("dynamic")
+    return "model_id" in task and task.get("task_type") != "MODEL_EXECUTE" and not is_dynamic
 
 
 def run_template(device: int, task: EventTemplate | None, *, has_context: bool) -> EventTemplate:
-    name = "context run" if has_context else "run"
-    if task and name in task.derived:
-        known: EventTemplate = task.derived[name]
-        return known
-    fields = task.fields if task else {}
-    op_name, op_type = operator_names(fields)
-    template = EventTemplate(
-        present(
-            time_ns=Slot("time_ns"),
-            duration_ns=Slot("duration_ns"),
-            device_id=device,
-            stream_id=Slot("stream_id"),
-            task_id=Slot("task_id"),
-            context_id=Slot("context_id") if has_context else None,
-            task=Slot("task") if task else None,
-            kind=fields.get("kind"),
-            task_type=fields.get("task_type"),
-            op_name=op_name,
-            op_type=op_type,
-        ),
-        {OF_GRAPH: is_graph_task(fields)},
+    if task is None:
+        return _run_template({"device_id": device}, has_task=False, has_context=has_context)
+    return (_context_run_of if has_context else _run_of)(task)
+
+
+def _run_template(task: Fields, *, has_task: bool = True, has_context: bool) -> EventTemplate:
+    op_name, op_type = operator_names(task)
+    fields = present(
+        time_ns=Slot("time_ns"),
+        duration_ns=Slot("duration_ns"),
+        device_id=task["device_id"],
+        stream_id=Slot("stream_id"),
+        task_id=Slot("task_id"),
+        context_id=Slot("context_id") if has_context else None,
+        task=Slot("task") if has_task else None,
+        kind=task.get("kind"),
+        task_type=task.get("task_type"),
+        op_name=op_name,
+        op_type=op_type,
     )
-    if task:
-        task.derived[name] = template
-    return template
+    return EventTemplate(fields)
+
+
+@memoized
+def _run_of(task: EventTemplate) -> EventTemplate:
+    return _run_template(task.fields, has_context=False)
+
+
+@memoized
+def _context_run_of(task: EventTemplate) -> EventTemplate:
+    return _run_template(task.fields, has_context=True)

@@ -161,10 +161,9 @@ class Device:
             list(range(2 * len(tasks.templates.values) + 2)), 2 * padded(tasks.templates.index + 1)[rows] + has_context
         )
         kinds = kinds.compact()
-        sources = [None, *tasks.templates.values]
-        templates = [
-            links.run_template(self.number, sources[kind // 2], has_context=bool(kind % 2)) for kind in kinds.values
-        ]
+        of_tasks = [None, *tasks.templates.values]
+        sources = [(of_tasks[kind // 2], bool(kind % 2)) for kind in kinds.values]
+        templates = [links.run_template(self.number, task, has_context=context) for task, context in sources]
         columns: dict[str, Column] = {
             "time_ns": begins,
             "duration_ns": ends - begins,
@@ -176,6 +175,7 @@ class Device:
         measures = {
             "task_time_ns": np.where(rows == NONE, 0, view.clock.wall_ns(padded(tasks.stamps)[rows])),
             "task_thread": padded(tasks.threads)[rows],
+            "of_graph": np.array([bool(task and links.is_graph_task(task)) for task, _ in sources])[kinds.index],
             "covers_contexts": padded(tasks.covers_contexts)[rows],
         }
         return Table(

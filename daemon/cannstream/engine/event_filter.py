@@ -3,17 +3,16 @@
 import fnmatch
 import logging
 import re
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cannstream.analysis.analyzer import CaptureFacts
-from cannstream.associate.links import OF_GRAPH, is_graph_task, operator_names
+from cannstream.associate.links import is_graph_task, operator_names
 from cannstream.engine.options import EventOptions
 from cannstream.engine.sampling import StepSampler
-from cannstream.events.table import EventTemplate, Table, classified
+from cannstream.events.table import EventTemplate, Table, memoized
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +35,7 @@ class EventFilter:
         self._kinds, self._devices = options.only_kinds, options.only_devices
         patterns = "|".join(map(fnmatch.translate, options.only_operators))
         self._operators = re.compile(patterns, re.IGNORECASE) if patterns else None
-        self._filter_name = repr((self._kinds, self._devices, patterns))
+        self._matches = memoized(self._match)
         self._filters = bool(self._kinds or self._devices or patterns)
         self._sampler = _sampler(options.sample_steps, subject, saved) if options.sample_steps > 1 else None
         # Whether a late record can turn an event that passes into one that does not.
@@ -57,7 +56,7 @@ class EventFilter:
         """The rows that pass the filters."""
         if not self._filters or table.type == "api":
             return np.ones(len(table), bool)
-        return _by_template(table, self._filter_name, partial(self._matches, table.type))
+        return table.templates.mapped(self._matches)
 
     def sampled(self, table: Table) -> Flags:
         """The rows of the chosen steps. A graph's tasks are recorded once, and its runs in every step refer to them."""
@@ -67,21 +66,17 @@ class EventFilter:
         if table.type == "api":
             return self._sampler.holds(times)
         if table.type == "task":
-            return self._sampler.holds(times) | _by_template(
-                table, OF_GRAPH, lambda template: is_graph_task(template.fields)
-            )
+            return np.where(table.templates.mapped(is_graph_task), True, self._sampler.holds(times))
         launched = table.measures["task_time_ns"]
-        return self._sampler.holds(
-            np.where(_by_template(table, OF_GRAPH, lambda _: False) | (launched == 0), times, launched)
-        )
+        return self._sampler.holds(np.where(table.measures["of_graph"] | (launched == 0), times, launched))
 
-    def _matches(self, event_type: str, template: EventTemplate) -> bool:
+    def _match(self, template: EventTemplate) -> bool:
         fields = template.fields
         if self._kinds and fields.get("kind") not in self._kinds:
             return False
         if self._devices and fields.get("device_id") not in self._devices:
             return False
-        names = operator_names(fields) if event_type == "task" else (fields.get("op_name"), fields.get("op_type"))
+        names = (fields.get("op_name"), fields.get("op_type")) if "duration_ns" in fields else operator_names(fields)
         return not self._operators or any(self._operators.match(name) for name in names if name)
 
 
@@ -91,9 +86,3 @@ def _sampler(one_in: int, subject: CaptureFacts, saved: Mapping[str, bytes]) -> 
     except Exception:
         log.warning("the saved state of sampling cannot be used, so it starts afresh")
         return StepSampler(one_in, subject, None, None)
-
-
-def _by_template(table: Table, name: str, judge: Callable[[EventTemplate], bool]) -> Flags:
-    verdicts = classified(table.templates, name, judge)
-    flags: Flags = np.array(verdicts.values, bool)[verdicts.index]
-    return flags

@@ -1,5 +1,7 @@
 """Compares two tables of the same events, as they were and as they are."""
 
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +11,11 @@ from cannstream.events.table import Choice, Ints, Table
 
 
 class Difference(NamedTuple):
-    # Rows of the new table.
+    """Rows of the new table that were added, changed or kept, and rows of the old one that were removed."""
+
     added: Ints
     changed: Ints
     kept: Ints
-    # Rows of the old table.
     removed: Ints
 
 
@@ -22,11 +24,11 @@ def compare(old: Table | None, new: Table | None) -> Difference:
     if old is None or new is None:
         return Difference(np.arange(len(new or ())), none, none, np.arange(len(old or ())))
     _, was, now = np.intersect1d(_as_text(old.keys), _as_text(new.keys), assume_unique=True, return_indices=True)
-    same = _equal(old.templates[was], new.templates[now])
+    same = _equal(old.templates[was], new.templates[now], attrgetter("fields"))
     for name, column in new.columns.items():
         former = old.columns[name]
         if isinstance(column, Choice) and isinstance(former, Choice):
-            same &= _equal(former[was], column[now])
+            same &= _equal(former[was], column[now], attrgetter("value"))
         else:
             same &= former[was] == column[now]
     added = np.setdiff1d(np.arange(len(new)), now, assume_unique=True)
@@ -39,7 +41,7 @@ def _as_text(keys: NDArray[np.void]) -> NDArray[np.bytes_]:
     return keys.view(f"S{keys.itemsize}")
 
 
-def _equal(old: Choice[Any], new: Choice[Any]) -> NDArray[np.bool_]:
+def _equal(old: Choice[Any], new: Choice[Any], content: Callable[[Any], object]) -> NDArray[np.bool_]:
     pairs, index = np.unique(old.index * len(new.values) + new.index, return_inverse=True)
     values = ((old.values[pair // len(new.values)], new.values[pair % len(new.values)]) for pair in pairs.tolist())
-    return np.array([was is now or was == now for was, now in values], bool)[index]
+    return np.array([was is now or content(was) == content(now) for was, now in values], bool)[index]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import accumulate, chain, groupby, islice, repeat
 from typing import Any, NamedTuple, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 import msgpack
 import numpy as np
@@ -36,7 +37,7 @@ _MERGED_ROWS = 512
 _MAX_FUSED_BYTES = 256
 _CELLS_AT_ONCE = 1024
 _CHUNK_BYTES = 2 << 20
-# Long names must not fill the memory: with one table's encodings, or with those that caches keep.
+# Long names must not fill the memory: with one table's encoded templates, or with those that caches keep.
 _MAX_TEMPLATE_BYTES = 32 << 20
 _MAX_KEPT_BYTES = 16 << 10
 
@@ -169,6 +170,7 @@ class Encoder:
     def __init__(self, encoding: str, capture_id: str, node: str, capture: str, labels: dict[str, str]) -> None:
         self._encoding = ENCODINGS[encoding]
         self._capture_id = capture_id
+        self._encoded: WeakKeyDictionary[EventTemplate, _EncodedTemplate] = WeakKeyDictionary()
         self._origin = {"node": node, "capture": capture} | ({"labels": labels} if labels else {})
 
     def single(self, event_type: str, suffix: str, rev: int, fields: Fields) -> bytes:
@@ -278,12 +280,12 @@ class Encoder:
         return before + self._name("id") + opening, closing + encoding.comma + after, len(first) + 1 + len(rest)
 
     def _template(self, columns: tuple[str, ...], template: EventTemplate) -> _EncodedTemplate:
-        encoded: _EncodedTemplate | None = template.derived.get(self._encoding.name)
+        encoded = self._encoded.get(template)
         if encoded is None:
             runs = self._encoding.runs(template.fields, columns)
             encoded = _EncodedTemplate(tuple(runs), sum(map(len, runs)) + 400)
             if encoded.size <= _MAX_KEPT_BYTES:
-                template.derived[self._encoding.name] = encoded
+                self._encoded[template] = encoded
         return encoded
 
     def _name(self, name: str) -> bytes:

@@ -2,14 +2,14 @@
 
 from enum import IntEnum
 
-import numpy as np
-
-from cannstream.events.table import Fields, Ints, Table
+from cannstream.events.table import EventTemplate, Ints, Table, memoized
 
 _WORKING_TYPES = ("KERNEL", "MEMCPY", "REDUCE", "FFTS", "RDMA")
 
 
 class Role(IntEnum):
+    """What a run counts as, when a device's time is added up."""
+
     # Waits, bookkeeping, and tasks that only span others.
     NOTHING = 0
     KERNEL = 1
@@ -20,16 +20,14 @@ class Role(IntEnum):
 
 
 def roles(runs: Table) -> Ints:
-    templates = runs.templates.compact()
-    for template in templates.values:
-        if "role" not in template.derived:
-            template.derived["role"] = int(_role(template.fields))
-    each: Ints = np.array([template.derived["role"] for template in templates.values], np.int64)[templates.index]
+    each: Ints = runs.templates.mapped(_role, int)
     each[runs.measures["covers_contexts"] != 0] = Role.NOTHING
     return each
 
 
-def _role(run: Fields) -> Role:
+@memoized
+def _role(template: EventTemplate) -> Role:
+    run = template.fields
     kind, task_type = run.get("kind"), run.get("task_type", "")
     if kind == "compute":
         return Role.KERNEL

@@ -4,10 +4,11 @@ A job repeats the same operators, so most of an event is the same as in thousand
 `EventTemplate`, built and encoded once. What differs between events is a `Slot` in it, filled from a column.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import accumulate, compress
 from typing import Any, Generic, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,23 +34,34 @@ class Slot:
     column: str
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class EventTemplate:
     """An event's fields, less the common ones. Slots appear in the order of their table's columns."""
 
     fields: Fields
-    # What encoders and metrics have made of it, by their name.
-    derived: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class SharedValue:
     """A value that many events share, such as a list of tensors."""
 
     value: Any
-    encoded: bytes | None = field(default=None, compare=False)
-    encoding: str = field(default="", compare=False)
-    derived: dict[str, Any] = field(default_factory=dict, compare=False)
+    # The encoder's own. A capture can have a million of these, too many for `memoized`.
+    encoded: bytes | None = None
+    encoding: str = ""
+
+
+def memoized(function: Callable[[Shared], T]) -> Callable[[Shared], T]:
+    """Calls `function` once for each template or shared value, and keeps the result for as long as that lives."""
+    results: WeakKeyDictionary[Shared, T] = WeakKeyDictionary()
+
+    def result_for(shared: Shared) -> T:
+        try:
+            return results[shared]
+        except KeyError:
+            return results.setdefault(shared, function(shared))
+
+    return result_for
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,15 +87,27 @@ class Choice(Generic[T]):
         sums = counts if weights is None else np.bincount(self.index, weights, len(self.values))
         return compress(zip(self.values, sums.tolist(), strict=True), counts.tolist())
 
+    def mapped(self, function: Callable[[T], Any], dtype: type = bool) -> NDArray[Any]:
+        """What `function` gives for each row's value."""
+        column = self.compact()
+        return np.array(list(map(function, column.values)), dtype)[column.index]
 
-def classified(column: Choice[Shared], name: str, classify: Callable[[Shared], Class]) -> Choice[Class]:
-    """Each row's class. A job has thousands of values but few classes, and a value remembers its own under `name`."""
-    column = column.compact()
-    for value in [value for value in column.values if name not in value.derived]:
-        value.derived[name] = classify(value)
+    def classified(self, classify: Callable[[T], Class]) -> "Choice[Class]":
+        """Each row's class. A job has thousands of values but few classes."""
+        column = self.compact()
+        return _distinct(list(map(classify, column.values)), column.index)
+
+    @staticmethod
+    def join(parts: "Sequence[Choice[Class]]") -> "Choice[Class]":
+        offsets = accumulate((len(part.values) for part in parts), initial=0)
+        index = np.concatenate([part.index + offset for part, offset in zip(parts, offsets, strict=False)])
+        return _distinct([value for part in parts for value in part.values], index)
+
+
+def _distinct(values: list[Class], index: Ints) -> Choice[Class]:
     places: dict[Class, int] = {}
-    place_of_value = [places.setdefault(value.derived[name], len(places)) for value in column.values]
-    return Choice(list(places), np.array(place_of_value, np.int64)[column.index])
+    place_of_value = [places.setdefault(value, len(places)) for value in values]
+    return Choice(list(places), np.array(place_of_value, np.int64)[index])
 
 
 # Numbers, shared values, or the keys of task events, which stand for their ids.
@@ -114,7 +138,7 @@ class Table:
         assert not isinstance(column, Choice)
         return cast(Ints, column)
 
-    def pieces(self, name: str) -> Choice[SharedValue]:
+    def shared(self, name: str) -> Choice[SharedValue]:
         column = self.columns[name]
         assert isinstance(column, Choice)
         return column

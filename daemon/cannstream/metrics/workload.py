@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from cannstream.events.roles import Role, roles
-from cannstream.events.table import Choice, EventTemplate, SharedValue, Table, classified
+from cannstream.events.table import Choice, EventTemplate, SharedValue, Table, memoized
 from cannstream.metrics import catalog
 from cannstream.metrics.catalog import Spec
 from cannstream.metrics.devices import Timeline
@@ -34,12 +34,14 @@ def synchronizes(call: str) -> bool:
     return "Synchronize" in call or call.endswith("WithDevSync")
 
 
+@memoized
 def _task_sort(template: EventTemplate) -> Sort:
     fields = template.fields
     op_type = fields["compute"].get("op_type", UNKNOWN) if "compute" in fields else None
     return fields.get("device_id", UNKNOWN), fields["kind"], fields.get("task_type", UNKNOWN), op_type, "hccl" in fields
 
 
+@memoized
 def _transfer_sort(piece: SharedValue) -> tuple[Key, int]:
     hccl = piece.value or {}
     return tuple(hccl.get(label, UNKNOWN) for label in ("group", "link", "transport")), hccl.get("bytes", 0)
@@ -119,7 +121,7 @@ class Workload:
                 yield spec, key, value
 
     def _count_tasks(self, table: Table) -> None:
-        sorts = classified(table.templates, "metrics", _task_sort)
+        sorts = table.templates.classified(_task_sort)
         for (sort, tasks), (_, launches), (_, launch_ns) in zip(
             sorts.totals(),
             sorts.totals(table.measures["launches"]),
@@ -132,10 +134,10 @@ class Workload:
                 self._launches.add((op_type,), launches, launch_ns / NS_PER_SECOND)
         has_hccl = np.array([sort[-1] for sort in sorts.values])
         if has_hccl.any():
-            self._count_transfers(table.pieces("hccl")[has_hccl[sorts.index]])
+            self._count_transfers(table.shared("hccl")[has_hccl[sorts.index]])
 
     def _count_transfers(self, steps: Choice[SharedValue]) -> None:
-        for (key, size), tasks in classified(steps, "metrics", _transfer_sort).totals():
+        for (key, size), tasks in steps.classified(_transfer_sort).totals():
             if size:
                 self._transfers.add(key, tasks, tasks * size)
 
