@@ -57,7 +57,7 @@ class Job:
     def said(self, event_type):
         self.capture.close(self.now)
         events = replayed(self.capture.path, types=CONCLUSIONS)
-        assert events.totals.capture_errors == 0
+        assert events.counters.capture_errors == 0
         return events.settled(event_type)
 
 
@@ -196,7 +196,7 @@ def assert_cuts_and_crashes_change_nothing(path, rng):
             if rng.random() < 0.4:
                 live.crash()
         live.end()
-    assert live.totals.capture_errors == 0
+    assert live.counters.capture_errors == 0
     assert live.settled(*CONCLUSIONS) == expected != []
 
 

@@ -148,7 +148,7 @@ def test_details_that_no_span_holds_are_counted(tmp_path):
     with CaptureWriter(tmp_path / "PROF") as capture:
         capture.add(r.span(r.LAUNCH, T + 1, T + 5, "Add"), r.node_basic_info(T + 5, "Add", "Add"))
         capture.add(r.node_basic_info(T + 1, "Add", "Add"), r.hccl_info(T + 3, "Memcpy", "group"))
-    assert +replayed(tmp_path / "PROF").totals.orphans == {"node_basic_info": 1, "hccl_info": 1}
+    assert +replayed(tmp_path / "PROF").counters.orphans == {"node_basic_info": 1, "hccl_info": 1}
 
 
 def test_ids_are_those_that_consumers_have_stored(events):

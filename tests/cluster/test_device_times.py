@@ -13,7 +13,7 @@ from cannstream.demo.eager import STEP_NS
 from cannstream.demo.job import InjectedFault, Job
 from cannstream.engine.event_writer import Delivery
 from cannstream.engine.options import EventOptions
-from cannstream.metrics.progress import Totals
+from cannstream.metrics.progress import Counters
 from cannstream.service.replay import replay_capture
 from cannstream.state.revisions import Revisions
 from support import ranks
@@ -124,8 +124,8 @@ def test_device_times_are_relayed_under_their_groups_key_after_their_launches(tm
     job, chunks = Job(tmp_path, 2, device_logs=True), []
     job.stop(job.origin.stamp + STEP_NS)
     options = EventOptions(labels={"job": "j"}, kafka_cluster_topic="ranks")
-    delivery = Delivery(options, SimpleNamespace(send=chunks.append), Totals(), Revisions())
-    list(replay_capture(Location(next(tmp_path.iterdir()), ()), delivery))
+    delivery = Delivery(options, SimpleNamespace(send=chunks.append), Revisions())
+    list(replay_capture(Location(next(tmp_path.iterdir()), ()), delivery, Counters()))
     relayed = [(each.key, json.loads(event)) for each in chunks if each.topic == "ranks" for event in each.events]
     launched, timed = set(), 0
     for key, event in relayed:

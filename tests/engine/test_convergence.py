@@ -3,6 +3,7 @@
 import os
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -18,6 +19,7 @@ def follow(source, target, rng, *, limit=lambda: None, crashes=0.0, in_order=Tru
     arrivals = arrive(source, target, rng, in_order=in_order)
     next(arrivals)
     with Live(target) as live:
+        live.ticks = partial(random.Random(0).randrange, 3)
         for _ in arrivals:
             if rng.random() < 0.7:
                 continue
@@ -67,8 +69,8 @@ def test_events_do_not_depend_on_where_windows_end(tmp_path, seed):
         live.end()
     expected = replayed(source).settled()
     assert live.settled() == expected
-    assert live.totals.revisions.total() == 0
-    assert live.totals.events == Counter(event["type"] for event in expected)
+    assert live.counters.revisions.total() == 0
+    assert live.counters.events == Counter(event["type"] for event in expected)
 
 
 @pytest.mark.parametrize("seed", SEEDS[::3])
@@ -90,5 +92,5 @@ def test_reference_captures_in_any_order_and_with_crashes(tmp_path, case):
 def test_a_start_retracts_nothing_from_an_ordinary_capture(case):
     with Live(next((CORPUS / case).glob("PROF_*"))) as live:
         live.end()
-    assert live.totals.events["task"] > 0
-    assert live.totals.retractions.total() == live.totals.revisions.total() == 0
+    assert live.counters.events["task"] > 0
+    assert live.counters.retractions.total() == live.counters.revisions.total() == 0

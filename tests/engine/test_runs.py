@@ -140,7 +140,7 @@ def test_starts_and_ends_are_paired_across_blocks_slices_and_restarts(tmp_path):
         capture.close()
         live.end()
     assert [(run["task_id"], run["duration_ns"]) for run in live.settled("run")] == expected
-    assert live.totals.revisions["run"] == 0
+    assert live.counters.revisions["run"] == 0
 
 
 @pytest.mark.parametrize("junk", [bytes(100), r.run_edge(T, 9, end=False)[:23], b"noise"])

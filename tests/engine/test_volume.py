@@ -54,7 +54,7 @@ def test_filters_send_the_matching_tasks_with_their_runs_and_all_else(train):
     wanted = ids(tasks)
     assert cut.settled("run") == [run for run in whole.settled("run") if run.get("task") in wanted] != []
     assert cut.settled(*OTHERS) == whole.settled(*OTHERS)
-    assert not cut.totals.retractions["task"]
+    assert not cut.counters.retractions["task"]
 
 
 @needs_shared

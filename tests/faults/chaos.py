@@ -19,7 +19,6 @@ from pathlib import Path
 
 from support.corpus import replayed, settled
 from support.daemon import Daemon
-from support.engine import CONCLUSIONS
 from support.kafka import Broker
 from support.shared import CHECKED_TYPES, KIT, play
 
@@ -31,14 +30,11 @@ class Report:
     kills_while_writing: int = 0
     # Kills before which the topic had grown since the kill before.
     kills_while_flowing: int = 0
-    # The settled events of `replay`, and how the topic's differ from them.
+    # The settled events of `replay`, of every type, and how the topic's differ from them.
     events: int = 0
     lost: int = 0
     extra: int = 0
     different: int = 0
-    # Steps, findings and `hccl_run`, which are not counted above. They rest on events as those were first sent.
-    conclusions: int = 0
-    conclusions_unlike: int = 0
     messages: int = 0
     # Messages that say what the last one with their id said, `rev` aside.
     repeated: int = 0
@@ -51,12 +47,12 @@ class Report:
         return self.check_status == 0 and not (self.lost or self.extra or self.different or self.tracebacks)
 
 
-def run(folder, source, expected, *, kills, broker_kills, speed, seed):
+def run(folder, source, expected, *, kills, broker_kills, speed, seed, skew_ms=400):
     report, rng = Report(), random.Random(seed)
     broker_turns = set(rng.sample(range(1, kills), broker_kills))
     with Broker(folder / "kafka") as broker, ThreadPoolExecutor(1) as background:
         topic = broker.create_topic()
-        flags = ["--torn", "--skew-ms", "150", "--speed", str(speed), "--seed", str(seed)]
+        flags = ["--torn", "--skew-ms", str(skew_ms), "--speed", str(speed), "--seed", str(seed)]
         with Daemon(folder, sink=broker.url(topic)) as daemon, play(source, daemon.watched, *flags) as player:
             try:
                 daemon.eventually(lambda: _assert_flows(broker, topic))
@@ -95,18 +91,11 @@ def _assert_flows(broker, topic):
     assert broker.stored_bytes(topic), "nothing has reached the topic"
 
 
-def _take_conclusions(events):
-    return {key: events.pop(key) for key in list(events) if events[key]["type"] in CONCLUSIONS}
-
-
 def _judge(report, lines, source, expected):
     command = [sys.executable, KIT / "check.py", expected, "--types", CHECKED_TYPES]
     checked = subprocess.run(command, input=lines, capture_output=True, check=False)
     report.check_status, report.check_said = checked.returncode, (checked.stdout + checked.stderr).decode().strip()
     got, want = settled(lines), settled(replayed(source))
-    drawn, due = map(_take_conclusions, (got, want))
-    report.conclusions = len(due)
-    report.conclusions_unlike = sum(drawn.get(key) != due.get(key) for key in drawn.keys() | due.keys())
     report.events, report.lost, report.extra = len(want), len(want.keys() - got.keys()), len(got.keys() - want.keys())
     report.different = sum(got[key] != want[key] for key in got.keys() & want.keys())
     last_said = {}
@@ -125,6 +114,7 @@ def main():
     parser.add_argument("--kills", type=int, default=200, help="in all")
     parser.add_argument("--broker-kills", type=int, default=10, help="how many of them are of the broker")
     parser.add_argument("--speed", type=float, default=0.05, help="slow enough that the writing outlasts the kills")
+    parser.add_argument("--skew-ms", type=int, default=400, help="each file lags by up to this much")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--keep", type=Path, help="a new folder to work in, which is kept with its logs")
     options = vars(parser.parse_args())

@@ -63,7 +63,7 @@ def test_slices_aged_before_the_first_look_are_reported(capture, live):
     for collected in (live, replayed(capture.path)):
         assert task_ids(collected) == [4, 5, 6, 7]
         assert [loss["detail"] for loss in collected.losses()] == ["Slices 0 to 1 were deleted before being read."]
-        assert collected.totals.losses == {"deleted": 1}
+        assert collected.counters.losses == {"deleted": 1}
 
 
 @pytest.mark.parametrize("crash", [False, True])
@@ -95,7 +95,7 @@ def test_a_slice_aged_between_indexing_and_sending_is_reported_with_its_times(ca
     live.step(T + 200)
     live.save()
     # As in a backlog, where the records are no longer in memory.
-    live.engine.rest()
+    live.engine.drop_caches()
     age(capture, 0, 1)
     if moment == "after a look":
         finish(live.engine.advance(T + 600))
@@ -106,7 +106,7 @@ def test_a_slice_aged_between_indexing_and_sending_is_reported_with_its_times(ca
     (loss,) = live.losses()
     assert (loss["file"], loss["bytes"]) == ("aging.compact.task_track.slice_1", 128)
     assert (loss["time_ns"], loss["end_ns"]) == (Origin().wall_ns(T + 300), Origin().wall_ns(T + 400))
-    assert (live.totals.losses, live.totals.lost_bytes) == ({"deleted": 1}, {"deleted": 128})
+    assert (live.counters.losses, live.counters.lost_bytes) == ({"deleted": 1}, {"deleted": 128})
 
 
 @pytest.mark.parametrize("crash", [False, True])
@@ -173,7 +173,7 @@ def test_damage_in_mid_file_costs_only_itself(capture, live, first_slice, damage
     live.end()
     assert task_ids(live) == [0, 1, 2, 3, 4]
     assert [loss["bytes"] for loss in live.losses()] == [len(damage)]
-    assert live.totals.lost_bytes == {"damaged": len(damage)}
+    assert live.counters.lost_bytes == {"damaged": len(damage)}
     assert live.settled() == replayed(capture.path).settled()
 
 
@@ -255,7 +255,7 @@ def test_unknown_tags_are_counted_and_not_read(capture):
     for name in ("aging.compact.task_track_v2.slice_0", "aging.additional.new.slice_0"):
         append(capture.path / "host/data" / name, tracks(9))
     collected = replayed(capture.path)
-    assert (task_ids(collected), collected.totals.unknown_files, collected.losses()) == ([0, 1], 2, [])
+    assert (task_ids(collected), collected.counters.unknown_files, collected.losses()) == ([0, 1], 2, [])
 
 
 def test_a_count_past_its_array_costs_that_record(capture):
@@ -276,7 +276,7 @@ def test_only_plain_files_are_read(tmp_path, capture, live, name, kind, running)
     append(capture.path / NAMES, b"7:Add\n")
     if running:
         live.step(T + 1)
-        live.engine.rest()
+        live.engine.drop_caches()
     path = capture.path / name
     path.rename(tmp_path / "outside")
     {"link": lambda: path.symlink_to(tmp_path / "outside"), "fifo": lambda: os.mkfifo(path), "folder": path.mkdir}[

@@ -33,7 +33,7 @@ def flooded(tmp_path):
 
 def limits_met(collected):
     met = {loss["id"].split("-lost-limit-")[1] for loss in collected.losses() if loss["reason"] == "limit"}
-    assert collected.totals.losses["limit"] == len(met)
+    assert collected.counters.losses["limit"] == len(met)
     return met
 
 
@@ -159,7 +159,7 @@ def test_a_sparse_slice_of_a_terabyte(flooded, monkeypatch):
     collected = flooded(floods.sparse, 1 << 40)
     assert len(collected.settled("task")) == 1
     assert limits_met(collected) == {"aging.compact.task_track.slice_0"}
-    assert collected.totals.lost_bytes["damaged"] == (8 << 20) - 64
+    assert collected.counters.lost_bytes["damaged"] == (8 << 20) - 64
 
 
 def test_a_huge_control_file(tmp_path):

@@ -12,7 +12,7 @@ from cannstream.demo import records as r
 from cannstream.demo.writer import CaptureWriter, Origin, Process
 from cannstream.engine.options import EventOptions
 from cannstream.events.labels import job_of
-from cannstream.metrics.progress import Totals
+from cannstream.metrics.progress import Counters
 from cannstream.metrics.registry import Metrics
 from cannstream.sinks.base import SinkStats
 from support.command import cannstream, winners
@@ -73,7 +73,7 @@ def test_the_end_of_a_capture_that_went_while_the_daemon_was_down_has_them(tmp_p
 
 
 def test_the_operators_job_id_stands_and_makes_no_series_twice():
-    shared, own = Metrics(Totals(), SinkStats(), {"job_id": "7"}), Metrics(Totals(), SinkStats(), {})
+    shared, own = Metrics(Counters(), SinkStats(), {"job_id": "7"}), Metrics(Counters(), SinkStats(), {})
     for metrics, labels in ((shared, {}), (own, {"job_id": "7"})):
         for job in "ab":
             metrics.open_capture(job, "PROF", labels | {"job": job})

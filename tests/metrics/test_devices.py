@@ -5,7 +5,7 @@ import pytest
 
 from cannstream.metrics import devices
 from cannstream.metrics.devices import Cover
-from cannstream.metrics.progress import Totals
+from cannstream.metrics.progress import Counters
 from cannstream.metrics.registry import Metrics
 from cannstream.sinks.base import SinkStats
 from support.scrapes import runs, series
@@ -18,7 +18,7 @@ FIGURES = ("observed", "busy", "idle", "communication", "exposed_communication")
 
 @pytest.fixture
 def metrics():
-    return Metrics(Totals(), SinkStats(), {})
+    return Metrics(Counters(), SinkStats(), {})
 
 
 def figures(metrics, *rows):
@@ -67,10 +67,12 @@ def test_a_run_that_reaches_past_the_kept_edges_is_nearly_exact():
 
 def test_steps_are_counted_and_findings_while_they_are_open(metrics):
     capture = metrics.open_capture("id", "job")
-    capture.hear("step", {"source": "unknown"}, is_revision=False)
-    capture.hear("step", {"duration_ns": S // 4}, is_revision=False)
+    capture.observe_output("step", "a", {"source": "unknown"}, is_revision=False)
+    capture.observe_output("step", "a", {"duration_ns": S // 4}, is_revision=False)
     for name, state in (("A", "open"), ("B", "open"), ("B", "open"), ("C", "open"), ("A", "cleared")):
-        capture.hear("finding", {"rule": "r", "state": state, "evidence": {"op_type": name}}, is_revision=False)
+        capture.observe_output(
+            "finding", name, {"rule": "r", "state": state, "evidence": {"op_type": name}}, is_revision=False
+        )
     buckets = series(metrics.render(), "step_seconds_bucket", "le")
     assert (buckets["0.2"], buckets["0.3"], buckets["+Inf"]) == (0, 1, 1)
     assert series(metrics.render(), "findings", "rule") == {"r": 2}

@@ -12,7 +12,7 @@ import pytest
 
 from cannstream.metrics.catalog import CATALOG
 from cannstream.metrics.health import Health
-from cannstream.metrics.progress import HealthState, Totals
+from cannstream.metrics.progress import Counters, HealthState
 from cannstream.metrics.registry import MAX_CAPTURES, Metrics, check_label_name
 from cannstream.metrics.tally import MAX_LABEL_LENGTH
 from cannstream.metrics.workload import Workload
@@ -24,11 +24,11 @@ MANUAL = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
 
 @pytest.fixture
 def metrics():
-    return Metrics(Totals(), SinkStats(), {})
+    return Metrics(Counters(), SinkStats(), {})
 
 
 def scrape_of(*tables):
-    metrics = Metrics(Totals(), SinkStats(), {})
+    metrics = Metrics(Counters(), SinkStats(), {})
     for table in tables:
         metrics.open_capture("id", "job").observe(table)
     return metrics.render()
@@ -176,8 +176,8 @@ def test_any_order_of_opening_and_expiring_stays_bounded_and_leaves_nothing(metr
 
 
 def test_every_figure_of_the_pipeline_and_the_sink_is_exported():
-    totals, sink = Totals(), SinkStats()
-    metrics = Metrics(totals, sink, {})
+    counters, sink = Counters(), SinkStats()
+    metrics = Metrics(counters, sink, {})
     expected = {
         "records": "records_read_total",
         "orphans": "orphan_records_total",
@@ -186,7 +186,7 @@ def test_every_figure_of_the_pipeline_and_the_sink_is_exported():
         "retractions": "event_retractions_total",
         "sink_pending_bytes": "sink_pending_bytes",
     }
-    for prefix, figures in (("", totals), ("sink_", sink)):
+    for prefix, figures in (("", counters), ("sink_", sink)):
         for number, field in enumerate(fields(figures), 100 + len(prefix) * 10):
             if field.name != "problem":
                 keyed = isinstance(getattr(figures, field.name), Counter)
@@ -216,12 +216,12 @@ def test_bad_label_names_are_refused(name):
     with pytest.raises(ValueError, match="label name"):
         check_label_name(name)
     with pytest.raises(ValueError, match="label name"):
-        Metrics(Totals(), SinkStats(), {name: "x"})
+        Metrics(Counters(), SinkStats(), {name: "x"})
 
 
 def test_scrapes_from_another_thread_see_whole_tables():
-    totals = Totals()
-    metrics = Metrics(totals, SinkStats(), {})
+    counters = Counters()
+    metrics = Metrics(counters, SinkStats(), {})
     table = tasks(*(kernel(f"Op{n}") for n in range(20)))
     stop = threading.Event()
 
@@ -231,8 +231,8 @@ def test_scrapes_from_another_thread_see_whole_tables():
             turn += 1
             metrics.open_capture(str(turn), f"job{turn}").observe(table)
             metrics.expire(str(turn - 3))
-            totals.records[str(turn)] += 1
-            totals.records.pop(str(turn - 50), None)
+            counters.records[str(turn)] += 1
+            counters.records.pop(str(turn - 50), None)
 
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
@@ -253,16 +253,16 @@ AWKWARD = 'a"b\\c\nd{e} 算'
 
 @pytest.fixture
 def full_scrape():
-    totals, sink = Totals(records=Counter(task_track=5), orphans=Counter(tensor_info=1)), SinkStats()
-    metrics = Metrics(totals, sink, {"cluster": AWKWARD, "_pod": "p"})
+    counters, sink = Counters(records=Counter(task_track=5), orphans=Counter(tensor_info=1)), SinkStats()
+    metrics = Metrics(counters, sink, {"cluster": AWKWARD, "_pod": "p"})
     metrics.health = Health(HealthState(), sink)
     capture = metrics.open_capture("id", AWKWARD + "\udcff")
     capture.observe(tasks(kernel(AWKWARD), transfer(group="tp", link="HCCS", transport="SDMA", bytes=1)))
     capture.observe(collectives({"group": AWKWARD}))
     capture.observe(spans(("acl", AWKWARD, 1)))
     capture.observe(runs((0, 10, {"kind": "compute", "op_type": AWKWARD})))
-    capture.hear("step", {"duration_ns": 5}, is_revision=False)
-    capture.hear("finding", {"rule": "idle_device", "state": "open"}, is_revision=False)
+    capture.observe_output("step", "a", {"duration_ns": 5}, is_revision=False)
+    capture.observe_output("finding", "b", {"rule": "idle_device", "state": "open"}, is_revision=False)
     metrics.observe_publish(0.1)
     return metrics.render()
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from cannstream.metrics.health import Health
-from cannstream.metrics.progress import HealthState, Totals
+from cannstream.metrics.progress import Counters, HealthState
 from cannstream.metrics.registry import Metrics
 from cannstream.metrics.server import MAX_CONNECTIONS, serve
 from cannstream.sinks.base import SinkStats
@@ -18,7 +18,7 @@ from support.scrapes import value
 
 def serving(host="127.0.0.1", port=0, health_state=None, sink=None):
     sink = sink or SinkStats()
-    metrics = Metrics(Totals(), sink, {})
+    metrics = Metrics(Counters(), sink, {})
     metrics.health = Health(health_state or HealthState(), sink)
     return serve(host, port, metrics.registry, metrics.health)
 

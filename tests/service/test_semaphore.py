@@ -7,7 +7,6 @@ from cannstream.demo.writer import CaptureWriter, Origin
 from cannstream.engine import engine
 from cannstream.engine.event_writer import Delivery
 from cannstream.engine.options import EventOptions
-from cannstream.metrics.progress import Totals
 from cannstream.metrics.registry import Metrics
 from cannstream.service.options import DaemonOptions
 from cannstream.service.semaphore import PLACES, FairSemaphore
@@ -36,7 +35,7 @@ class FullSink:
 def session(folder, name, delivery, semaphore):
     with CaptureWriter(folder / name) as capture:
         capture.add(r.task_track(T + 1, r.TaskType.KERNEL_AIVEC, 0))
-    metrics = Metrics(delivery.totals, SinkStats(), {}).open_capture(name, name)
+    metrics = Metrics(delivery.counters, SinkStats(), {}).open_capture(name, name)
     with Location(folder, (name,)).open_host() as host:
         info = read_info(host)
         saved, options = Checkpoint.first(name, info, read_clock(host, info)), DaemonOptions((folder,), folder)
@@ -48,7 +47,7 @@ def session(folder, name, delivery, semaphore):
 def test_few_hold_a_window_and_a_place_is_freed_by_finishing_or_closing(tmp_path, monkeypatch):
     monkeypatch.setattr(engine, "_LARGE_WINDOW_BYTES", 0)
     sink, semaphore = FullSink(), FairSemaphore()
-    delivery = Delivery(EventOptions(), sink, Totals(), Revisions())
+    delivery = Delivery(EventOptions(), sink, Revisions())
     sessions = [session(tmp_path, f"PROF_{number}", delivery, semaphore) for number in range(PLACES + 2)]
 
     def gets_to_send(one):

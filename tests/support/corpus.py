@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 
 from support.command import cannstream, winners
 from support.daemon import PATIENCE_SECONDS
-from support.engine import CONCLUSIONS
 from support.shared import CASES, CHECKED_TYPES, CORPUS, check, play
 
 
@@ -73,11 +72,7 @@ def expected_live(replay_output, *, no_end=False):
 
 
 def assert_same(got, want):
-    """Compare two results of `settled`, and show only the first few differences.
-
-    Steps and findings are left out, since late records can change them.
-    """
-    got, want = ({key: e for key, e in side.items() if e["type"] not in CONCLUSIONS} for side in (got, want))
+    """Compare two results of `settled`, and show only the first few differences."""
     wrong = sorted(key for key in got.keys() | want.keys() if got.get(key) != want.get(key))
     shown = "".join(f"\n got {got.get(key)}\nwant {want.get(key)}" for key in wrong[:3])
     assert not wrong, f"{len(wrong)} of {len(want)} events differ:{shown}"

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import msgpack
 import orjson
@@ -13,23 +15,28 @@ from cannstream.engine.engine import Engine
 from cannstream.engine.event_writer import Delivery
 from cannstream.engine.options import EventOptions
 from cannstream.events.table import EVENT_TYPES
-from cannstream.metrics.progress import Totals
+from cannstream.metrics.progress import Counters
 from cannstream.service.replay import replay_capture
 from cannstream.state import checkpoint
 from cannstream.state.checkpoint import Checkpoint
 from cannstream.state.revisions import Revisions
 
+FACTS = tuple(name for name in EVENT_TYPES if name != "heartbeat")
 CONCLUSIONS = ("step", "finding", "hccl_run")
 
 
 class Collected:
     """Stands where the sink does, and keeps every event."""
 
-    def __init__(self, encoding="json", types=EVENT_TYPES, **cuts):
+    def __init__(self, encoding="json", types=FACTS, **cuts):
         self.events = []
-        self.totals = Totals()
-        self.delivery = Delivery(EventOptions(encoding, types, "node", **cuts), self, self.totals, Revisions())
+        self._counters = Counters()
+        self.delivery = Delivery(EventOptions(encoding, types, "node", **cuts), self, Revisions())
         self._decode = orjson.loads if encoding == "json" else msgpack.unpackb
+
+    @property
+    def counters(self):
+        return self._counters
 
     def send(self, chunk):
         self.events += map(self._decode, chunk.events)
@@ -50,8 +57,8 @@ class Collected:
         return sorted(wanted, key=lambda event: (event["time_ns"], event["id"]))
 
     def facts(self):
-        """The settled events that late records cannot leave different from a replay's."""
-        return self.settled(*(name for name in EVENT_TYPES if name not in CONCLUSIONS))
+        """All settled events but heartbeats, which tell of the daemon."""
+        return self.settled(*FACTS)
 
     def losses(self):
         return self.settled("capture", state="lost")
@@ -59,7 +66,7 @@ class Collected:
 
 def replayed(path, **options):
     collected = Collected(**options)
-    for _ in replay_capture(Location(path, ()), collected.delivery):
+    for _ in replay_capture(Location(path, ()), collected.delivery, collected.counters):
         pass
     return collected
 
@@ -77,9 +84,11 @@ class Live(Collected):
         self.observed = Counter()
         self.now = 0.0
         self.rereads = 0
+        self.ticks = lambda: 2
         self._folders = ExitStack()
         self._host = self._folders.enter_context(Location(path, ()).open_host())
         self._data = self._folders.enter_context(self._host.enter("data"))
+        self._journals = Path(self._folders.enter_context(TemporaryDirectory()))
         self._info = read_info(self._host)
         self.saved = saved or checkpoint.dump(Checkpoint.first(path.name, self._info, self._clock()))
         self.crash()
@@ -91,11 +100,19 @@ class Live(Collected):
         self.engine.close()
         self._folders.close()
 
-    def crash(self):
+    @property
+    def counters(self):
+        return self._counters.take(self.engine.take_counters())
+
+    def crash(self, *, keeps_journal=True):
         """Forget all but the last checkpoint."""
+        if not keeps_journal:
+            self._journals /= "new"
         if hasattr(self, "engine"):
+            self._counters.take(self.engine.take_counters())
             self.engine.close()
-        self.engine = Engine(self._data, self._info, self.delivery, checkpoint.load(self.saved), self)
+        saved = checkpoint.load(self.saved)
+        self.engine = Engine(self._data, self._info, self.delivery, saved, self, journals=self._journals)
         self._fresh = True
 
     def save(self):
@@ -115,7 +132,10 @@ class Live(Collected):
             newest = self.engine.files.newest_stamp
             while self.engine.watermark < (until := newest if limit is None else min(limit, newest)):
                 yield from self.engine.advance(until)
-            while (yield from self.engine.send_runs(flush=finished or limit is None)):
+            # Two ticks let the analyzers see first drafts, and fewer leave them behind.
+            for _ in range(self.ticks()):
+                self.engine.tick(0)
+            while (yield from self.engine.follow_watermark(flush=finished or limit is None)):
                 yield
             self.engine.report_losses()
         except Rewritten as cause:
@@ -132,6 +152,7 @@ class Live(Collected):
 
     def end(self):
         self.step(finished=True)
+        finish(self.engine.send_all())
         self.engine.end(read_end_ns(self._host))
 
     def _clock(self):
@@ -140,5 +161,5 @@ class Live(Collected):
     def observe(self, table):
         self.observed[table.type] += len(table)
 
-    def hear(self, event_type, fields, *, is_revision):
+    def observe_output(self, event_type, suffix, fields, *, is_revision):
         self.observed[event_type] += not is_revision

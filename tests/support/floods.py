@@ -183,7 +183,7 @@ def measure(name, size):
             os._exit(0)
         os.wait()
         sink, times = _Counted(), [time.process_time()]
-        times += (time.process_time() for _ in replay_capture(Location(path, ()), sink.delivery))
+        times += (time.process_time() for _ in replay_capture(Location(path, ()), sink.delivery, sink.counters))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
     cost = f"{times[-1] - times[0]:.1f} s of CPU, longest step {np.diff(times).max():.2f} s, peak {peak} MiB"
     print(

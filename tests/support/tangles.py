@@ -39,11 +39,13 @@ def _records(rng, at, thread):
             ]
         return [r.span(kind, at, end, name, **common)]
     if choice < 0.62:
-        kind, blocks = rng.choice(list(TaskType)), rng.choice([None, None, (8, 2)])
+        kind, blocks = rng.choice(list(TaskType)), rng.choice([b"", b"", more_records.blocks_extension(8, 2)])
         batch = rng.choice([0, 1, 0xFFFF]) if kind is TaskType.FLIP_TASK else 0
         kernel = rng.choice([0, name])
         return [
-            r.task_track(at, kind, rng.randrange(5), stream=stream, batch=batch, kernel=kernel, blocks=blocks, **common)
+            r.task_track(
+                at, kind, rng.randrange(5), stream=stream, batch=batch, kernel=kernel, extension=blocks, **common
+            )
         ]
     first = rng.randrange(3)
     graph = {"stream": stream, "model": rng.randrange(2), "inputs": tensors[:3], "variable": rng.random() < 0.5}

@@ -1,18 +1,18 @@
-"""What the pipeline asks of anything that draws conclusions from one capture's events.
+"""What the engine asks of anything that draws conclusions from one capture's events.
 
-An analyzer sees each event once, as it was first sent, and never its revisions. Its state is saved with the capture's
-checkpoint, in step with what it has seen, so after a crash it sees the same events again from the same state.
+An analyzer sees each event once, in order, and never a revision. When a late record changes what it has seen, it is
+built again from an earlier state. What it emits must not depend on how its input was cut into tables.
 """
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from cannstream.events.table import Fields, Table
 
 
 class AnalyzerOutput(NamedTuple):
-    """One event. AnalyzerOutput again with the same suffix, it is a new revision."""
+    """One event. Emitted again with the same suffix, it is a new revision."""
 
     type: str
     # What follows the capture's id in the event's id.
@@ -22,51 +22,48 @@ class AnalyzerOutput(NamedTuple):
     is_revision: bool = False
 
 
+def retraction(event_type: str, suffix: str, time_ns: int) -> AnalyzerOutput:
+    return AnalyzerOutput(event_type, suffix, {"time_ns": time_ns, "retracted": True}, is_revision=True)
+
+
 @dataclass(frozen=True, slots=True)
 class CaptureFacts:
-    capture_id: str
-    rank: int | None
-    level: int | None
-    # The AI cores and vector cores of each device, filled in as its folder is read.
-    cores: dict[int, tuple[int | None, int | None]] = field(default_factory=dict)
+    """What analyzers know besides events. If it changes, they start again."""
 
-
-class Status(NamedTuple):
-    # Whether all that is on disk has been sent.
-    caught_up: bool
-    # The capture's own time up to which its host events have been sent.
-    published_ns: int
-    # Since anything was last written to it.
-    quiet_seconds: float
+    anchor_ns: int = 0
+    # The device whose runs they are given, if any.
+    device: int | None = None
+    # The AI cores and vector cores of each device.
+    cores: Mapping[int, tuple[int | None, int | None]] = field(default_factory=dict)
+    # Whether release 0.1.0, whose step ids were ordinals, has sent steps of this capture.
+    had_ordinal_ids: bool = False
 
 
 class Analyzer:
-    # The tables that it needs: event types, and `acl_calls` for `api` events of the acl level.
-    needs: tuple[str, ...] = ()
-    # The event types that it says. It is not run if nothing wants them.
-    says: tuple[str, ...] = ()
+    """Turns a capture's events into other events. One that needs runs gets an instance for each device."""
 
-    def __init__(self, subject: CaptureFacts, saved: bytes | None) -> None:
-        self.subject = subject
+    # The columns and measures that it reads, by event type. `api` holds at least the calls of the acl level.
+    needs: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    # It is not run if nothing wants this event type.
+    emits = ""
+
+    def __init__(self, facts: CaptureFacts, saved: bytes | None) -> None:
+        self.facts = facts
 
     def host_events(self, tables: Mapping[str, Table]) -> Iterable[AnalyzerOutput]:
-        """The next window of time, by type. Rows are in order of time; `api` rows, of their ends."""
-        return ()
-
-    def late_events(self, tables: Mapping[str, Table]) -> Iterable[AnalyzerOutput]:
-        """Events that turned up for a time that `host_events` has passed."""
+        """The next range of time, by type. Rows are in order of time; `api` rows, of their ends."""
         return ()
 
     def device_runs(self, table: Table) -> Iterable[AnalyzerOutput]:
-        """One device's next runs, in order of their ends. Their tasks have been through `host_events`."""
-        return ()
-
-    def tick(self, status: Status) -> Iterable[AnalyzerOutput]:
-        """About once a second, while the daemon has the capture open. Never in `replay`."""
+        """The next runs, in order of their ends. `host_events` has passed their time, by any distance."""
         return ()
 
     def finish(self, *, clean: bool) -> Iterable[AnalyzerOutput]:
-        """The capture has ended. It may yet wake, and then end again."""
+        """The capture has ended. If it wakes, the analyzer goes on from its state before this call."""
+        return ()
+
+    def revisable(self) -> Iterable[AnalyzerOutput]:
+        """The latest revision of each event that it has emitted, and might have revised or retracted since."""
         return ()
 
     def state(self) -> bytes:

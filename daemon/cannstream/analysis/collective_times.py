@@ -2,54 +2,62 @@
 
 import zlib
 from collections.abc import Iterable, Mapping
+from typing import ClassVar
 
 import numpy as np
 from msgspec import Struct, msgpack
 from numpy.typing import NDArray
 
 from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts
-from cannstream.events.table import Table
+from cannstream.events.table import EventTemplate, Table
 
-# Launches that await their runs. One burst of a device's log holds about 16,000 tasks, and a collective has many.
-MOST_PENDING = 4096
+# Launches that await their runs: in all, and among those that the device has passed by.
+MOST_PENDING, MOST_PASSED = 1 << 17, 4096
 _LAUNCH, _RETURN, _THREAD, _GROUP, _SEQ, _DEVICE, _BEGIN, _END = range(8)
 _WIDTH = 8
 _NEVER = np.iinfo(np.int64).max
 
 
-class _State(Struct):
+class _TimesState(Struct):
     groups: list[str] = []
     pending: bytes = b""
 
 
 class CollectiveTimes(Analyzer):
-    needs = ("hccl_op", "run")
-    says = ("hccl_run",)
+    """Emits `hccl_run` for a collective once the next of its group has a run, or the capture has ended cleanly."""
 
-    def __init__(self, subject: CaptureFacts, saved: bytes | None) -> None:
-        super().__init__(subject, saved)
-        state = msgpack.decode(zlib.decompress(saved), type=_State) if saved else _State()
+    needs: ClassVar = {
+        "hccl_op": ("time_ns", "end_ns", "thread_id", "seq"),
+        "run": ("time_ns", "duration_ns", "task_time_ns", "task_thread"),
+    }
+    emits = "hccl_run"
+
+    def __init__(self, facts: CaptureFacts, saved: bytes | None) -> None:
+        super().__init__(facts, saved)
+        state = msgpack.decode(zlib.decompress(saved), type=_TimesState) if saved else _TimesState()
         self._groups = state.groups
         # A column for each launch, in order of time.
         self._pending = np.frombuffer(state.pending, "<i8").reshape(_WIDTH, -1).astype(np.int64)
 
     def state(self) -> bytes:
-        return zlib.compress(msgpack.encode(_State(self._groups, self._pending.astype("<i8").tobytes())), 1)
+        return zlib.compress(msgpack.encode(_TimesState(self._groups, self._pending.astype("<i8").tobytes())), 1)
 
     def host_events(self, tables: Mapping[str, Table]) -> Iterable[AnalyzerOutput]:
         if not (table := tables.get("hccl_op")):
             return ()
-        pending, templates = self._pending, table.templates.compact()
+        pending = self._pending
         in_use, pending[_GROUP] = np.unique(pending[_GROUP], return_inverse=True)
         numbers = {self._groups[old]: new for new, old in enumerate(in_use.tolist())}
-        # A model's collective is launched once and runs many times.
-        groups = [
-            None if "model_id" in template.fields else template.fields.get("group") for template in templates.values
-        ]
+
+        def group_number(template: EventTemplate) -> int:
+            fields = template.fields
+            # A model's collective is launched once and runs many times.
+            if "model_id" in fields or "group" not in fields or fields["device_id"] != self.facts.device:
+                return -1
+            return numbers.setdefault(fields["group"], len(numbers))
+
         new = np.zeros((_WIDTH, len(table)), np.int64)
-        new[_GROUP] = np.array([-1 if name is None else numbers.setdefault(name, len(numbers)) for name in groups])[
-            templates.index
-        ]
+        new[_GROUP] = table.templates.mapped(group_number, int)
         for row, name in ((_LAUNCH, "time_ns"), (_RETURN, "end_ns"), (_THREAD, "thread_id"), (_SEQ, "seq")):
             new[row] = table.numbers(name)
         new[_BEGIN] = _NEVER
@@ -58,37 +66,42 @@ class CollectiveTimes(Analyzer):
         self._pending = pending[:, np.argsort(pending[_LAUNCH], kind="stable")[-MOST_PENDING:]]
         return ()
 
-    def late_events(self, tables: Mapping[str, Table]) -> Iterable[AnalyzerOutput]:
-        return self.host_events(tables)
-
     def device_runs(self, table: Table) -> Iterable[AnalyzerOutput]:
         pending = self._pending
         if not pending.size:
             return ()
         submitted, threads = table.measures["task_time_ns"], table.measures["task_thread"]
+        launches = np.full(len(table), -1)
         for thread in np.unique(pending[_THREAD]).tolist():
             own = np.flatnonzero(pending[_THREAD] == thread)
             # Before the first launch, the index is -1 and finds the 0, which no task's time is below.
             at = np.searchsorted(pending[_LAUNCH, own], submitted, "right") - 1
             rows = np.flatnonzero((submitted < np.append(pending[_RETURN, own] + 1, 0)[at]) & (threads == thread))
-            launches, begins = own[at[rows]], table.numbers("time_ns")[rows]
-            np.minimum.at(pending[_BEGIN], launches, begins)
-            np.maximum.at(pending[_END], launches, begins + table.numbers("duration_ns")[rows])
-            pending[_DEVICE, launches] = table.templates.values[table.templates.index[0]].fields["device_id"]
-        # A group's collectives run one after another, so one is over once a later one has a run.
-        begun = np.flatnonzero(pending[_END])
-        latest = np.full(len(self._groups), -1)
+            launches[rows] = own[at[rows]]
+        # A group's collectives run one after another, so one is over at the first run of a later one.
+        rows = np.flatnonzero(launches >= 0)
+        rows = rows[np.argsort(pending[_GROUP, launches[rows]], kind="stable")]
+        order = pending[_GROUP, launches[rows]] * pending.shape[1] + launches[rows]
+        rows = rows[order == np.maximum.accumulate(order)]
+        launches, begins = launches[rows], table.numbers("time_ns")[rows]
+        np.minimum.at(pending[_BEGIN], launches, begins)
+        np.maximum.at(pending[_END], launches, begins + table.numbers("duration_ns")[rows])
+        pending[_DEVICE, launches] = self.facts.device or 0
+        begun, latest = np.flatnonzero(pending[_END]), np.full(len(self._groups), -1)
         np.maximum.at(latest, pending[_GROUP, begun], begun)
-        return self._settle(np.arange(pending.shape[1]) < latest[pending[_GROUP]])
+        is_over = np.arange(pending.shape[1]) < latest[pending[_GROUP]]
+        passed = ~is_over & (pending[_END] == 0) & (pending[_LAUNCH] < submitted.max())
+        is_over[np.flatnonzero(passed)[:-MOST_PASSED]] = True
+        return self._settle(is_over)
 
     def finish(self, *, clean: bool) -> Iterable[AnalyzerOutput]:
         return self._settle(self._pending[_END] > 0) if clean else ()
 
     def _settle(self, is_over: NDArray[np.bool_]) -> list[AnalyzerOutput]:
         over, self._pending = self._pending[:, is_over], self._pending[:, ~is_over]
-        said = []
+        outputs = []
         for launch, _, thread, group, seq, device, begin, end in over[:, over[_END] > 0].T.tolist():
             times = {"time_ns": begin, "duration_ns": end - begin, "launch_ns": launch}
             fields = times | {"group": self._groups[group], "seq": seq, "device_id": device}
-            said.append(AnalyzerOutput("hccl_run", f"hccl-run-{thread:x}-{launch:x}", fields))
-        return said
+            outputs.append(AnalyzerOutput("hccl_run", f"hccl-run-{thread:x}-{launch:x}", fields))
+        return outputs

@@ -13,7 +13,7 @@ LONG_NS = 1_000_000
 MAX_LONG_CALLS = 256
 MAX_NAMES = 128
 MAX_NAME = 128
-MAX_PERIODS = 64
+MAX_PERIODS = 4096
 
 
 class _Calls(Struct, array_like=True):
@@ -25,6 +25,8 @@ class _Calls(Struct, array_like=True):
 
 
 class HostCalls(Struct):
+    """Tells how much of a period's idle time each call took: long calls exactly, and short ones by their share."""
+
     periods: dict[int, _Calls] = {}
 
     def add(self, table: Table) -> None:
@@ -43,9 +45,9 @@ class HostCalls(Struct):
             found = zip(lengths[rows].tolist(), begins[part][rows].tolist(), index[rows].tolist(), strict=True)
             long = [(length, begin, names[at]) for length, begin, at in found if names[at]]
             if short or long:
-                self._keep(period, short, long)
+                self._add(period, short, long)
 
-    def _keep(self, period: int, short: list[tuple[str, int]], long: list[tuple[int, int, str]]) -> None:
+    def _add(self, period: int, short: list[tuple[str, int]], long: list[tuple[int, int, str]]) -> None:
         calls = self.periods.setdefault(period, _Calls())
         for name, total in short:
             calls.short_ns[name] = calls.short_ns.get(name, 0) + total
@@ -56,8 +58,9 @@ class HostCalls(Struct):
         if len(self.periods) > MAX_PERIODS:
             del self.periods[min(self.periods)]
 
-    def forget_before(self, period: int) -> None:
-        self.periods = {number: calls for number, calls in self.periods.items() if number >= period}
+    def keep(self, period: int, latest: int) -> None:
+        """Forget all but the periods around `period`, and those from the one before `latest` on."""
+        self.periods = {n: calls for n, calls in self.periods.items() if abs(n - period) <= 1 or n >= latest - 1}
 
     def within(self, period: int, idle: Ints, observed_ns: int) -> dict[str, int]:
         """Each call's time in a period's gaps, given the idle time in each of its equal bins."""

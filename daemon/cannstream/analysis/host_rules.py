@@ -3,12 +3,13 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from typing import ClassVar
 
 import numpy as np
 from msgspec import Struct, field, msgpack
 
 from cannstream.analysis import rules
-from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts, Status
+from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts
 from cannstream.analysis.periods import PERIOD_NS, by_period
 from cannstream.analysis.rules import Count, Key
 from cannstream.analysis.tracker import FindingTracker
@@ -18,23 +19,24 @@ MAX_KEYS = 512
 MAX_FINDINGS_OF_A_RULE = 10
 
 
-class _State(Struct):
+class _RulesState(Struct):
     # By what is counted, and then by what tells its cases apart.
     counts: dict[str, dict[Key, Count]] = {}
     first_ns: int = 0
     period: int = 0
     last_ns: int = 0
-    docket: FindingTracker = field(default_factory=FindingTracker)
+    tracker: FindingTracker = field(default_factory=FindingTracker, name="docket")
 
 
 class HostRules(Analyzer):
-    needs = ("task", "acl_calls")
-    says = ("finding",)
+    """Emits the findings of `rules`, from counts since the capture began."""
 
-    def __init__(self, subject: CaptureFacts, saved: bytes | None) -> None:
-        super().__init__(subject, saved)
-        self._state = msgpack.decode(saved, type=_State) if saved else _State()
-        self._restored = bool(saved)
+    needs: ClassVar = {"task": ("time_ns", "hccl"), "api": ("time_ns", "end_ns")}
+    emits = "finding"
+
+    def __init__(self, facts: CaptureFacts, saved: bytes | None) -> None:
+        super().__init__(facts, saved)
+        self._state = msgpack.decode(saved, type=_RulesState) if saved else _RulesState()
 
     def state(self) -> bytes:
         return msgpack.encode(self._state)
@@ -53,15 +55,8 @@ class HostRules(Analyzer):
             for part in parts[period]:
                 self._count(part)
 
-    def late_events(self, tables: Mapping[str, Table]) -> list[AnalyzerOutput]:
-        for table in (tables.get("task"), tables.get("api")):
-            if table:
-                self._count(table)
-        return []
-
-    def tick(self, status: Status) -> list[AnalyzerOutput]:
-        restored, self._restored = self._restored, False
-        return self._state.docket.still_open() if restored else []
+    def revisable(self) -> list[AnalyzerOutput]:
+        return self._state.tracker.latest()
 
     def finish(self, *, clean: bool) -> Iterator[AnalyzerOutput]:
         return self._judge(self._state.last_ns, final=True)
@@ -101,21 +96,21 @@ class HostRules(Analyzer):
                     del counts[max(counts)]
 
     def _judge(self, now_ns: int, *, final: bool) -> Iterator[AnalyzerOutput]:
-        state, docket = self._state, self._state.docket
-        record = rules.Observations(state.counts, self.subject.cores, state.last_ns - state.first_ns, state.period)
-        said = Counter(entry.fields["rule"] for entry in docket.entries.values())
+        state, tracker = self._state, self._state.tracker
+        record = rules.Observations(state.counts, self.facts.cores, state.last_ns - state.first_ns, state.period)
+        emitted = Counter(entry.fields["rule"] for entry in tracker.entries.values())
         upheld = set()
         for violation in sorted(rules.judge(record), key=lambda violation: (-violation.weight, violation.about)):
             rule = violation.fields["rule"]
             suffix = f"{rule}-{hashlib.blake2s(violation.about.encode(errors='replace'), digest_size=6).hexdigest()}"
-            if suffix not in docket.entries:
-                if said[rule] >= MAX_FINDINGS_OF_A_RULE:
+            if suffix not in tracker.entries:
+                if emitted[rule] >= MAX_FINDINGS_OF_A_RULE:
                     continue
-                said[rule] += 1
+                emitted[rule] += 1
             upheld.add(suffix)
-            yield from docket.uphold(suffix, violation.fields, violation.weight, final=final)
-        for suffix in sorted(docket.entries.keys() - upheld):
-            yield from docket.clear(suffix, now_ns)
+            yield from tracker.uphold(suffix, violation.fields, violation.weight, final=final)
+        for suffix in sorted(tracker.entries.keys() - upheld):
+            yield from tracker.clear(suffix, now_ns)
 
 
 def _times(table: Table) -> Ints:

@@ -7,11 +7,12 @@ judged one period late, since a run is reported only when it ends and may cover 
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import ClassVar
 
 import numpy as np
 from msgspec import Struct, field, msgpack
 
-from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts, Status
+from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts
 from cannstream.analysis.host_calls import HostCalls
 from cannstream.analysis.periods import PERIOD_NS, by_period
 from cannstream.analysis.tracker import FindingTracker
@@ -24,7 +25,6 @@ JUDGED_PERIODS = 5
 OPEN_SHARE, CLEAR_SHARE = 0.5, 0.25
 MIN_RUNS, MIN_OBSERVED_NS = 100, 50_000_000
 SHOWN_CALLS = 5
-MAX_DEVICES = 64
 ADVICE = (
     "If the calls in the evidence fill the gaps, make fewer or cheaper ones: fuse operators, use graphs or larger "
     "batches. If they do not, the time goes to the job's own code: look at data loading, Python and CPU contention."
@@ -51,20 +51,26 @@ class _Device(Struct):
     since_ns: int = 0
 
 
-class _State(Struct):
+class _IdleState(Struct):
+    # Its own alone, unless release 0.1.0 saved it.
     devices: dict[int, _Device] = {}
     calls: HostCalls = field(default_factory=HostCalls)
-    docket: FindingTracker = field(default_factory=FindingTracker)
+    tracker: FindingTracker = field(default_factory=FindingTracker, name="docket")
 
 
-class IdleDevices(Analyzer):
-    needs = ("run", "acl_calls")
-    says = ("finding",)
+class IdleDevice(Analyzer):
+    """Emits `idle_device` while its device spends half of its time waiting for the host."""
 
-    def __init__(self, subject: CaptureFacts, saved: bytes | None) -> None:
-        super().__init__(subject, saved)
-        self._state = msgpack.decode(zlib.decompress(saved), type=_State) if saved else _State()
-        self._restored = bool(saved)
+    needs: ClassVar = {
+        "run": ("time_ns", "duration_ns", "task_time_ns", "covers_contexts"),
+        "api": ("time_ns", "end_ns"),
+    }
+    emits = "finding"
+
+    def __init__(self, facts: CaptureFacts, saved: bytes | None) -> None:
+        super().__init__(facts, saved)
+        self._number = facts.device or 0
+        self._state = msgpack.decode(zlib.decompress(saved), type=_IdleState) if saved else _IdleState()
 
     def state(self) -> bytes:
         return zlib.compress(msgpack.encode(self._state), 1)
@@ -75,38 +81,30 @@ class IdleDevices(Analyzer):
         return []
 
     def device_runs(self, table: Table) -> Iterator[AnalyzerOutput]:
-        devices = self._state.devices
-        if not len(table):
-            return
-        number = table.templates.values[table.templates.index[0]].fields["device_id"]
-        rows = np.flatnonzero(roles(table) != int(Role.NOTHING))
-        if not len(rows) or (number not in devices and len(devices) >= MAX_DEVICES):
-            return
-        begins, submitted = table.numbers("time_ns")[rows], table.measures["task_time_ns"][rows]
-        ends = begins + table.numbers("duration_ns")[rows]
-        if number not in devices:
-            devices[number] = _Device(int(begins[0]), int(begins[0]), int(ends[0]) // PERIOD_NS)
-        device = devices[number]
-        ends = np.maximum.accumulate(np.maximum(ends, device.last_ns))
-        for period, part in by_period(ends):
-            for _ in range(min(period - device.period, 2)):
-                self._close_period(device)
-                yield from self._judge(number, device, final=False)
-            device.period = period
-            _add(device, begins[part], ends[part], submitted[part])
-        self._state.calls.forget_before(min(device.period for device in devices.values()) - 1)
+        devices, begins = self._state.devices, table.numbers("time_ns")
+        ends = begins + table.numbers("duration_ns")
+        latest = int(ends[-1]) // PERIOD_NS
+        if len(rows := np.flatnonzero(roles(table) != int(Role.NOTHING))):
+            begins, ends, submitted = begins[rows], ends[rows], table.measures["task_time_ns"][rows]
+            first = _Device(int(begins[0]), int(begins[0]), int(ends[0]) // PERIOD_NS)
+            device = devices.setdefault(self._number, first)
+            ends = np.maximum.accumulate(np.maximum(ends, device.last_ns))
+            for period, part in by_period(ends):
+                for _ in range(min(period - device.period, 2)):
+                    self._close_period(device)
+                    yield from self._judge(device, final=False)
+                device.period = period
+                _add(device, begins[part], ends[part], submitted[part])
+        self._state.calls.keep(devices[self._number].period if self._number in devices else latest, latest)
 
-    def tick(self, status: Status) -> list[AnalyzerOutput]:
-        restored, self._restored = self._restored, False
-        return self._state.docket.still_open() if restored else []
+    def revisable(self) -> list[AnalyzerOutput]:
+        return [each for each in self._state.tracker.latest() if each.fields["device_id"] == self._number]
 
     def finish(self, *, clean: bool) -> Iterator[AnalyzerOutput]:
-        for number, device in sorted(self._state.devices.items()):
-            # On a copy, since the capture may wake.
-            ending = msgpack.decode(msgpack.encode(device), type=_Device)
-            self._close_period(ending)
-            self._close_period(ending)
-            yield from self._judge(number, ending, final=True)
+        if device := self._state.devices.get(self._number):
+            self._close_period(device)
+            self._close_period(device)
+            yield from self._judge(device, final=True)
 
     def _close_period(self, device: _Device) -> None:
         period, idle = device.period - 1, np.frombuffer(device.idle, "<i8")[:BINS]
@@ -118,14 +116,15 @@ class IdleDevices(Analyzer):
         device.idle, device.runs = device.idle[8 * BINS :] + bytes(8 * BINS), (device.runs[1], 0)
         device.period += 1
 
-    def _judge(self, number: int, device: _Device, *, final: bool) -> Iterator[AnalyzerOutput]:
-        docket, suffix, periods = self._state.docket, f"idle_device-{number}", device.judged
+    def _judge(self, device: _Device, *, final: bool) -> Iterator[AnalyzerOutput]:
+        number = self._number
+        tracker, suffix, periods = self._state.tracker, f"idle_device-{number}", device.judged
         observed = sum(period.end_ns - period.begin_ns for period in periods)
         if observed < MIN_OBSERVED_NS or sum(period.runs for period in periods) < MIN_RUNS:
             return
-        idle, is_open = sum(period.idle_ns for period in periods), docket.is_open(suffix)
+        idle, is_open = sum(period.idle_ns for period in periods), tracker.is_open(suffix)
         if idle < observed * (CLEAR_SHARE if is_open else OPEN_SHARE):
-            yield from docket.clear(suffix, periods[-1].end_ns)
+            yield from tracker.clear(suffix, periods[-1].end_ns)
             return
         if not is_open:
             device.since_ns = periods[0].begin_ns
@@ -143,7 +142,7 @@ class IdleDevices(Analyzer):
             "basis": "device",
             "device_id": number,
         }
-        yield from docket.uphold(suffix, fields, 1, final=final)
+        yield from tracker.uphold(suffix, fields, 1, final=final)
 
 
 def _add(device: _Device, begins: Ints, ends: Ints, submitted: Ints) -> None:

@@ -1,41 +1,140 @@
-"""Runs one capture's analyzers, and sends what they say."""
+"""Runs analyzers over the host's events or one device's runs, and takes them back when those change.
+
+A position is a host stamp, or a place in the device's log. The analyzers' states are kept at a few restore points.
+After going back to one, whatever was emitted since is in doubt, until it is emitted again or retracted.
+"""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
-from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts
-from cannstream.analysis.registry import ANALYZERS
-from cannstream.engine.event_writer import EventWriter
+from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts, retraction
+from cannstream.events.table import Table
+from cannstream.state.checkpoint import RestorePoint
+from cannstream.state.journal import Journal
 
 log = logging.getLogger(__name__)
 
+_MAX_POINTS = 8
+_BEGINNING = RestorePoint()
+
 
 class AnalyzerRunner:
-    def __init__(self, writer: EventWriter, subject: CaptureFacts, saved: Mapping[str, bytes]) -> None:
-        self.subject = subject
-        self._writer = writer
-        writer.select(subject, saved)
-        self._analyzers: dict[str, Analyzer] = {}
-        for name, kind in ANALYZERS.items():
-            if writer.wants_any(kind.says):
-                try:
-                    self._analyzers[name] = kind(subject, saved.get(name) or None)
-                except Exception:
-                    log.warning("the saved state of the %s analysis cannot be used, so it starts afresh", name)
-                    self._analyzers[name] = kind(subject, None)
-                writer.types |= frozenset(kind.needs)
+    """Once it has been given all its input as that finally stands, what it has emitted equals a replay's."""
 
-    def ask(self, question: Callable[[Analyzer], Iterable[AnalyzerOutput]]) -> None:
-        """A fault in one analysis must not cost the capture its events."""
+    def __init__(
+        self,
+        kinds: Mapping[str, type[Analyzer]],
+        facts: CaptureFacts,
+        saved: list[RestorePoint],
+        journal: Journal,
+        deleted_until: tuple[int, int],
+    ) -> None:
+        """`deleted_until` is the host stamp and the position before which the profiler has deleted input."""
+        self._kinds, self.facts, self._journal, self.deleted_until = dict(kinds), facts, journal, deleted_until
+        self._points = [_BEGINNING, *saved]
+        self._analyzers: dict[str, Analyzer] = {}
+        self._failures = 0
+        # Events before this position were sent once, though the journal does not list them.
+        self._forgotten_until = 0 if journal.read()[0] else self._points[-1].position
+        self._restore([*filter(self._can_redo, self._points[:-1]), self._points[-1]])
+
+    def take_failures(self) -> int:
+        failures, self._failures = self._failures, 0
+        return failures
+
+    def revisable(self) -> list[AnalyzerOutput]:
+        """What a crash may have left at another revision. A new process's metrics need the open findings, too."""
+        return [output for analyzer in self._analyzers.values() for output in analyzer.revisable()]
+
+    def rewind(self, is_unchanged: Callable[[RestorePoint], bool]) -> None:
+        """Go back to a point whose input is unchanged or, if that input is deleted, as far as is possible."""
+        if not is_unchanged(self.at) and (points := list(filter(self._can_redo, self._points))):
+            points = list(filter(is_unchanged, points)) or points[:1]
+            if replace(points[-1], states={}) != self.at:
+                self._restore(points)
+
+    def restart(self, facts: CaptureFacts) -> None:
+        self.facts = facts
+        self._restore(list(filter(self._can_redo, self._points))[:1] or [self._save()])
+
+    def host_events(self, tables: Mapping[str, Table], until: int) -> list[AnalyzerOutput]:
+        position = until if self.facts.device is None else self.at.position
+        to = RestorePoint(position, until, max(until, self.at.depends_until))
+        return self._advance(to, lambda analyzer: analyzer.host_events(tables))
+
+    def device_runs(self, table: Table | None, until: int, host_stamp: int) -> list[AnalyzerOutput]:
+        """The runs before the place `until`, which rest on host events up to `host_stamp`, sent yet or not."""
+        to = RestorePoint(until, self.at.host_stamp, max(host_stamp, self.at.depends_until))
+        return self._advance(to, lambda analyzer: analyzer.device_runs(table) if table else ())
+
+    def finish(self, *, clean: bool) -> list[AnalyzerOutput]:
+        point = self._save()
+        outputs = self._advance(replace(self.at, position=point.position + 1), lambda each: each.finish(clean=clean))
+        outputs += self._resolve(list(self._in_doubt))
+        self._restore([point])
+        return outputs
+
+    def restore_points(self) -> list[RestorePoint]:
+        """For a checkpoint: the earliest that is of use, a recent one, and the present."""
+        now, points = self._save(), self._points
+        chosen = [next(filter(self._can_redo, points), now), points[max(len(points) - 3, 0)], now]
+        return [point for point in points[1:] if point in chosen]
+
+    def _can_redo(self, point: RestorePoint) -> bool:
+        return point.host_stamp >= self.deleted_until[0] and point.position >= self.deleted_until[1]
+
+    def _save(self) -> RestorePoint:
+        points = self._points
+        if replace(points[-1], states={}) != self.at:
+            points.append(replace(self.at, states={name: each.state() for name, each in self._analyzers.items()}))
+        if len(points) > _MAX_POINTS:
+            # They are kept closer together near the present, since most late records are only a little late.
+            stamps = [point.host_stamp for point in points]
+            gaps = {n: (stamps[n + 1] - stamps[n - 1]) / (stamps[-1] - stamps[n] + 1) for n in range(1, _MAX_POINTS)}
+            del points[min(gaps, key=lambda n: gaps[n] * self._can_redo(points[n]))]
+        return points[-1]
+
+    def _restore(self, points: list[RestorePoint]) -> None:
+        """To the last of `points` for which the journal can tell what was emitted before it from what came after."""
+        emitted, forgotten_until = self._journal.read()
+        self._forgotten_until = max(self._forgotten_until, forgotten_until)
+        ranges = {(event.after, event.until) for event in emitted.values()}
+        clear = (p for p in reversed(points) if not any(after < p.position < until for after, until in ranges))
+        point = next(clear, points[0])
+        del self._points[self._points.index(point) + 1 :]
+        # How far the analyzers have come. It has no states.
+        self.at = replace(point, states={})
+        self._may_retract = self._can_redo(point)
+        self._in_doubt = {suffix: event for suffix, event in emitted.items() if event.after >= point.position}
+        for name, kind in self._kinds.items():
+            try:
+                self._analyzers[name] = kind(self.facts, point.states.get(name))
+            except Exception:
+                log.warning("the saved state of the %s analysis cannot be used, so it starts afresh", name)
+                self._analyzers[name] = kind(self.facts, None)
+
+    def _advance(self, to: RestorePoint, feed: Callable[[Analyzer], Iterable[AnalyzerOutput]]) -> list[AnalyzerOutput]:
+        outputs: list[AnalyzerOutput] = []
         for name, analyzer in list(self._analyzers.items()):
             try:
-                said = list(question(analyzer))
+                outputs += list(feed(analyzer))
             except Exception:
-                log.exception("the %s analysis has failed, and is off for capture %s", name, self.subject.capture_id)
-                self._writer.totals.capture_errors += 1
-                del self._analyzers[name]
-            else:
-                self._writer.say(said)
+                # A fault in one analysis must not cost the capture its other events.
+                log.exception("the %s analysis has failed, and is off for one capture", name)
+                self._failures += 1
+                del self._analyzers[name], self._kinds[name]
+        self._journal.add(self.at.position, to.position, [(o.suffix, o.type, o.fields["time_ns"]) for o in outputs])
+        self._may_retract &= self._can_redo(self.at)
+        self.at = to
+        for number, output in enumerate(outputs):
+            if self._in_doubt.pop(output.suffix, None) or to.position <= self._forgotten_until:
+                outputs[number] = output._replace(is_revision=True)
+        return outputs + self._resolve([name for name, event in self._in_doubt.items() if event.until <= to.position])
 
-    def state(self) -> dict[str, bytes]:
-        return {name: analyzer.state() for name, analyzer in self._analyzers.items()} | self._writer.state()
+    def _resolve(self, suffixes: list[str]) -> list[AnalyzerOutput]:
+        """These were not emitted again. If some of their input was deleted meanwhile, that proves nothing."""
+        events = {suffix: self._in_doubt.pop(suffix) for suffix in suffixes}
+        standing = {output.suffix: output for output in self.revisable()} if events else {}
+        gone = [retraction(each.type, name, each.time_ns) for name, each in events.items() if name not in standing]
+        return [standing[name] for name in events if name in standing] + gone * self._may_retract

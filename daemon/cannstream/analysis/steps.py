@@ -2,24 +2,28 @@
 
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from typing import ClassVar
 
 import numpy as np
 from msgspec import Struct, field, msgpack
 
-from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts
+from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts, retraction
 from cannstream.analysis.pattern import NoPattern, Pattern, Step
-from cannstream.events.table import EventTemplate, Fields, Ints, Table, memoized, present
+from cannstream.events.table import EventTemplate, Ints, Table, memoized, present
 
 MAX_MODELS = 256
+MAX_UNKNOWNS = 64
 NO_MODEL = -1
 _LAUNCH, _MARK, _EXECUTE, _NUMBERED = 1, 2, 4, 8
 
 
-class _State(Struct):
+class _StepsState(Struct):
     pattern: Pattern = field(default_factory=Pattern)
     steps: int = 0
     # The time of the `unknown` that no step has followed.
     unknown_ns: int | None = None
+    # The times of the latest that were followed by steps, and stand.
+    past_unknown_ns: list[int] = []
     # Whether marks or executions have given a step, after which the pattern is not needed.
     declared: bool = False
     marked: bool = False
@@ -50,12 +54,14 @@ def _traits(template: EventTemplate) -> tuple[int, int, int]:
 
 
 class Steps(Analyzer):
-    needs = ("task",)
-    says = ("step",)
+    """Emits each step once the next has begun. Its id is made of its begin, so any reading gives it the same."""
 
-    def __init__(self, subject: CaptureFacts, saved: bytes | None) -> None:
-        super().__init__(subject, saved)
-        self._state = msgpack.decode(zlib.decompress(saved), type=_State) if saved else _State()
+    needs: ClassVar = {"task": ("time_ns", "request_id")}
+    emits = "step"
+
+    def __init__(self, facts: CaptureFacts, saved: bytes | None) -> None:
+        super().__init__(facts, saved)
+        self._state = msgpack.decode(zlib.decompress(saved), type=_StepsState) if saved else _StepsState()
 
     def state(self) -> bytes:
         return zlib.compress(msgpack.encode(self._state), 1)
@@ -83,6 +89,10 @@ class Steps(Analyzer):
             yield from self._report(state.pattern.finish())
             if not state.steps and state.begin_ns is not None:
                 yield from self._report([NoPattern(state.begin_ns)])
+
+    def revisable(self) -> list[AnalyzerOutput]:
+        times = (*self._state.past_unknown_ns, self._state.unknown_ns)
+        return [self._unknown(time_ns)._replace(is_revision=True) for time_ns in times if time_ns is not None]
 
     def upcoming(self) -> tuple[int, int] | None:
         """The index and time of the step after the one under way, if it may have begun already."""
@@ -137,22 +147,33 @@ class Steps(Analyzer):
                 yield from self._step("pattern", *outcome)
             elif state.unknown_ns is None:
                 state.unknown_ns = outcome.since_ns
-                yield AnalyzerOutput(
-                    "step", f"step-unknown-{state.steps}", {"time_ns": outcome.since_ns, "source": "unknown"}
-                )
+                yield self._unknown(outcome.since_ns)
+                yield from self._retract_ordinal("step-unknown", outcome.since_ns)
 
     def _step(self, source: str, begin_ns: int, end_ns: int, launches: int | None) -> Iterator[AnalyzerOutput]:
         state = self._state
-        if state.unknown_ns is not None and begin_ns - state.unknown_ns < end_ns - begin_ns:
-            # Steps have been dated back over the time that was called unknown.
-            retraction: Fields = {"time_ns": state.unknown_ns, "retracted": True}
-            yield AnalyzerOutput("step", f"step-unknown-{state.steps}", retraction, is_revision=True)
+        if state.unknown_ns is not None:
+            yield from self._retract_ordinal("step-unknown", state.unknown_ns)
+            if begin_ns - state.unknown_ns < end_ns - begin_ns:
+                # Steps have been dated back over the time that was called unknown.
+                yield retraction("step", self._unknown(state.unknown_ns).suffix, state.unknown_ns)
+            else:
+                state.past_unknown_ns = [*state.past_unknown_ns, state.unknown_ns][-MAX_UNKNOWNS:]
         state.unknown_ns = None
         times = {"time_ns": begin_ns, "end_ns": end_ns, "duration_ns": max(end_ns - begin_ns, 0)}
-        yield AnalyzerOutput(
-            "step", f"step-{state.steps}", present(**times, source=source, index=state.steps, launches=launches)
-        )
+        # A step of no length has the same begin as the next.
+        suffix = f"step-at-{begin_ns - self.facts.anchor_ns:x}" + f"-{state.steps}" * (end_ns <= begin_ns)
+        yield AnalyzerOutput("step", suffix, present(**times, source=source, index=state.steps, launches=launches))
+        yield from self._retract_ordinal("step", begin_ns)
         state.steps += 1
+
+    def _unknown(self, time_ns: int) -> AnalyzerOutput:
+        suffix = f"step-unknown-at-{time_ns - self.facts.anchor_ns:x}"
+        return AnalyzerOutput("step", suffix, {"time_ns": time_ns, "source": "unknown"})
+
+    def _retract_ordinal(self, prefix: str, time_ns: int) -> list[AnalyzerOutput]:
+        """It is not known how far the former release had come after its last checkpoint, so this never stops."""
+        return [retraction("step", f"{prefix}-{self._state.steps}", time_ns)] * self.facts.had_ordinal_ids
 
 
 def _signals(tasks: Table, flags: Ints, models: Ints) -> Iterator[tuple[int, int, int]]:

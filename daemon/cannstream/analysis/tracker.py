@@ -1,4 +1,4 @@
-"""What an analyzer has said of each finding, so that it speaks again only when there is news."""
+"""The findings that an analyzer has emitted."""
 
 from collections.abc import Iterator
 
@@ -11,13 +11,15 @@ from cannstream.events.table import Fields
 GROWTH = 10
 
 
-class Entry(Struct):
+class _Finding(Struct):
     fields: Fields
     weight: int
 
 
 class FindingTracker(Struct):
-    entries: dict[str, Entry] = {}
+    """Emits a finding when it opens or clears, and in between only when it has grown much."""
+
+    entries: dict[str, _Finding] = {}
 
     def is_open(self, suffix: str) -> bool:
         return suffix in self.entries and self.entries[suffix].fields["state"] == "open"
@@ -26,7 +28,7 @@ class FindingTracker(Struct):
         entry, fields = self.entries.get(suffix), fields | {"state": "open"}
         if entry and self.is_open(suffix) and (fields == entry.fields if final else weight < GROWTH * entry.weight):
             return
-        self.entries[suffix] = Entry(fields, weight)
+        self.entries[suffix] = _Finding(fields, weight)
         yield AnalyzerOutput("finding", suffix, fields, is_revision=entry is not None)
 
     def clear(self, suffix: str, end_ns: int) -> Iterator[AnalyzerOutput]:
@@ -35,10 +37,5 @@ class FindingTracker(Struct):
             entry.fields = entry.fields | {"state": "cleared", "end_ns": end_ns}
             yield AnalyzerOutput("finding", suffix, entry.fields, is_revision=True)
 
-    def still_open(self) -> list[AnalyzerOutput]:
-        """For a daemon that has restarted, whose metrics know of none."""
-        return [
-            AnalyzerOutput("finding", name, entry.fields, True)
-            for name, entry in self.entries.items()
-            if self.is_open(name)
-        ]
+    def latest(self) -> list[AnalyzerOutput]:
+        return [AnalyzerOutput("finding", suffix, entry.fields, True) for suffix, entry in self.entries.items()]

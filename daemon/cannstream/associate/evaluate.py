@@ -46,7 +46,7 @@ class Evaluation:
     def outcome(self, types: Collection[str], counts: sequence.Counts, *, surplus: bool = False) -> Outcome:
         """`counts` are each group's collectives before the window."""
         view, placement = self.view, self.placement
-        operators = OperatorLookup(view.memory, view.names, self.window.shorten)
+        operators = OperatorLookup(view.cache, view.names, self.window.shorten)
         outcome, tables = Outcome(missing=operators.missing), []
         if "task" in types and len(placement.tasks):
             builder = TaskBuilder(placement, view, operators)

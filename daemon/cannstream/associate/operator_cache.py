@@ -40,12 +40,12 @@ class OperatorCache:
 class OperatorLookup:
     """Looks things up for one window, and gathers the names that it lacked."""
 
-    def __init__(self, memory: OperatorCache, names: Names, shorten: Callable[[float], None]) -> None:
+    def __init__(self, cache: OperatorCache, names: Names, shorten: Callable[[float], None]) -> None:
         self.plans, self.transfers, self.templates, self.tensors = (
-            memory.plans,
-            memory.transfers,
-            memory.templates,
-            memory.tensors,
+            cache.plans,
+            cache.transfers,
+            cache.templates,
+            cache.tensors,
         )
         self.names, self._shorten = names, shorten
         self.missing: set[NameKey] = set()

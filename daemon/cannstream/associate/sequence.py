@@ -20,6 +20,8 @@ Counts = Counter[int]
 
 @dataclass(slots=True)
 class CollectiveCounts:
+    """The marks: stamps in order, each with every group's count by then."""
+
     stamps: list[int] = field(default_factory=lambda: [0])
     # Of the collectives that began up to each stamp. A counter is never changed once it is here.
     counts: list[Counts] = field(default_factory=lambda: [Counter()])
@@ -42,6 +44,11 @@ class CollectiveCounts:
         at = bisect_left(self.stamps, stamp)
         end = at + (self.stamps[at : at + 1] == [stamp])
         self.stamps[at:end], self.counts[at:end] = [stamp], [counts]
+
+    def cut(self, stamp: int, counts: Counts) -> None:
+        """Make this the last mark."""
+        at = bisect_left(self.stamps, stamp)
+        self.stamps[at:], self.counts[at:] = [stamp], [counts]
 
     def shift(self, begins: Ints, groups: list[int], sign: int) -> None:
         """Add or take away collectives, given in order of begin, at every mark that they precede."""

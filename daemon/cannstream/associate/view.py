@@ -22,7 +22,7 @@ class View:
     names: Names
     batches: Batches
     graphs: AclGraphs
-    memory: OperatorCache
+    cache: OperatorCache
 
 
 def event_keys(places: Ints, stamps: Ints, numbers: Ints | int = 0) -> Rows:

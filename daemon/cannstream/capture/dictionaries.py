@@ -18,6 +18,8 @@ _CHECKED_BYTES = 256
 
 
 class Bookmark(NamedTuple):
+    """How far a dictionary file has been read."""
+
     offset: int = 0
     # Of the bytes just before the offset, to notice a file that was replaced.
     checksum: int = 0
@@ -27,8 +29,11 @@ class Bookmark(NamedTuple):
 
 
 class Dictionaries:
-    def __init__(self, data: Folder, losses: list[Loss]) -> None:
-        self._data, self._losses = data, losses
+    """Holds every name that has arrived, and tells which have changed since the last snapshot."""
+
+    def __init__(self, data: Folder) -> None:
+        self._data = data
+        self.losses: list[Loss] = []
         self._names = dict(BUILT_IN)
         self._text_bytes = 0
         # What has changed since each of the last two snapshots.
@@ -123,4 +128,4 @@ class Dictionaries:
     def _report(self, subject: str, detail: str, file: str | None = None) -> None:
         if subject not in self._reported:
             self._reported.add(subject)
-            self._losses.append(Loss("limit", subject, detail, file))
+            self.losses.append(Loss("limit", subject, detail, file))

@@ -11,7 +11,8 @@ from cannstream.capture.edges import OpenEdges
 from cannstream.capture.folder import Folder, is_settled
 from cannstream.capture.follow import Cursor, Follower
 from cannstream.capture.index import Block
-from cannstream.capture.losses import Loss
+from cannstream.capture.losses import Loss, take_all
+from cannstream.capture.outliers import Gap, NewestStamps
 from cannstream.capture.records import Ints, Records
 from cannstream.capture.slices import Listing, list_slices
 from cannstream.capture.stream import BLOCK_BYTES, Stream
@@ -31,7 +32,7 @@ class Arrival:
 
 @dataclass(frozen=True, slots=True)
 class Prefix:
-    """The files as they stood at one moment. It can be read any number of times, whatever is appended since."""
+    """The files as they stood at one time. It can be read any number of times, whatever is appended since."""
 
     streams: dict[str, Stream]
     cursors: dict[str, Cursor]
@@ -69,10 +70,15 @@ class Prefix:
 
 
 class CaptureFiles:
-    def __init__(self, data: Folder, max_stamp: int) -> None:
-        self._data, self._max_stamp = data, max_stamp
-        self.losses: list[Loss] = []
-        self.dictionaries = Dictionaries(data, self.losses)
+    """Indexes whatever is appended to a data folder, and keeps none of it in memory but the names."""
+
+    def __init__(self, data: Folder, max_stamp: int, tick_ns: float, newest: NewestStamps) -> None:
+        self._data, self._max_stamp, self._tick_ns = data, max_stamp, tick_ns
+        self._losses: list[Loss] = []
+        self.newest = newest
+        # Among the newest stamps, with whether the job has been seen to go on before each.
+        self.gaps = dict.fromkeys(newest.gaps(tick_ns), False)
+        self.dictionaries = Dictionaries(data)
         self.streams: dict[str, Stream] = {}
         self.listing = Listing({}, [], 0, [])
         self._followers: dict[str, Follower] = {}
@@ -81,14 +87,34 @@ class CaptureFiles:
         self._changed_since_check = True
 
     @property
+    def last_stamp(self) -> int:
+        return max((follower.last_stamp for follower in self._followers.values()), default=0)
+
+    @property
     def newest_stamp(self) -> int:
-        return max((follower.newest_stamp for follower in self._followers.values()), default=0)
+        """The job's present: the last stamp, less any that seem to have strayed into the future."""
+        strays = (gap.before for gap, was_passed in self.gaps.items() if was_passed or self.newest.is_proven(gap))
+        return next(strays, self.last_stamp)
+
+    @property
+    def stray(self) -> Gap | None:
+        """The gap before the first stamp that is proven to have strayed."""
+        return next(filter(self.newest.is_proven, self.gaps), None)
+
+    @property
+    def whole_from(self) -> int:
+        """The stamp before which some stream's slices are missing."""
+        aged = (stream.index for stream in self.streams.values() if stream.slices[:1] != [0])
+        return max((index.first_stamp for index in aged), default=0)
+
+    def take_losses(self) -> list[Loss]:
+        return take_all(self._losses, self.dictionaries.losses, *(each.losses for each in self._followers.values()))
 
     @property
     def written_ns(self) -> int:
         return max((follower.written_ns for follower in self._followers.values()), default=0)
 
-    def rest(self) -> None:
+    def drop_caches(self) -> None:
         """Let go of the records that are kept for a busy capture."""
         for stream in self.streams.values():
             stream.fresh = {}
@@ -114,7 +140,7 @@ class CaptureFiles:
             follower = self._add_stream(name, cursor)
             for extent, carried in extents:
                 follower.stream.index.put(extent, carried)
-                follower.newest_stamp = max(follower.newest_stamp, extent.last_stamp)
+                follower.last_stamp_before = max(follower.last_stamp_before, extent.last_stamp)
             follower.restore()
         self._list()
         yield from self.dictionaries.restore(bookmarks)
@@ -132,11 +158,18 @@ class CaptureFiles:
             began = time.process_time()
             self._list()
             self._next_listing = now + (time.process_time() - began) / _LISTING_SHARE
+        has_grown = False
         for follower in self._followers.values():
             if thorough:
                 follower.check_doubts(folder_changed=self._changed_since_check)
             for records, size in follower.follow(now, finished=finished, probe=probe):
+                self.newest.add(follower.stream.name, np.maximum(records.first, records.last), follower.last_stamp)
+                has_grown = True
                 yield Arrival(size, follower.stream.kind.tag, records)
+        if has_grown:
+            former = {gap.beyond: (gap.before, was_passed) for gap, was_passed in self.gaps.items()}
+            gaps = self.newest.gaps(self._tick_ns)
+            self.gaps = {gap: former.get(gap.beyond, (gap.before, False)) != (gap.before, False) for gap in gaps}
         thorough &= self._changed_since_check
         for name in self.listing.dictionaries:
             yield from map(Arrival, self.dictionaries.follow(name, finished=finished, thorough=thorough))
@@ -148,7 +181,7 @@ class CaptureFiles:
         self._listed_version = modified_ns if is_settled(modified_ns) else None
         self.listing = list_slices(self._data)
         for name in self.listing.not_plain[:1]:
-            self.losses.append(
+            self._losses.append(
                 Loss("damaged", "not-plain", "Links, FIFOs and devices among the slices are not read.", name)
             )
         for name in self.listing.streams.keys() - self.streams.keys():
@@ -161,5 +194,5 @@ class CaptureFiles:
 
     def _add_stream(self, name: str, cursor: Cursor | None = None) -> Follower:
         self.streams[name] = Stream(name, self._data, self._max_stamp)
-        self._followers[name] = Follower(self.streams[name], self._data, self.losses, cursor)
+        self._followers[name] = Follower(self.streams[name], self._data, cursor)
         return self._followers[name]

@@ -45,19 +45,27 @@ class Cursor:
 
 
 class Follower:
-    def __init__(self, stream: Stream, data: Folder, losses: list[Loss], cursor: Cursor | None = None) -> None:
+    """Reads each byte of a stream once, and reports those that it had to pass over."""
+
+    def __init__(self, stream: Stream, data: Folder, cursor: Cursor | None = None) -> None:
         self.stream = stream
         self.cursor = cursor or Cursor(stream.place(0), stream.place(0))
         self.open_edges = self.cursor.open_edges
-        self.newest_stamp = 0
+        # The block at the cursor is apart, since its last record may turn out to be torn.
+        self.last_stamp_before = self._last_stamp_at_cursor = 0
         # When the slice that last grew was written, in Unix nanoseconds.
         self.written_ns = 0
         self.doubting_since: float | None = None
-        self._data, self._losses = data, losses
+        self._data = data
+        self.losses: list[Loss] = []
         self._version: Version | None = None
         self._now = 0.0
         self._finished = False
         self._reported_rest = 0
+
+    @property
+    def last_stamp(self) -> int:
+        return max(self.last_stamp_before, self._last_stamp_at_cursor)
 
     def restore(self) -> None:
         """Index the block at the cursor, which a summary leaves out."""
@@ -188,13 +196,14 @@ class Follower:
             block = block_of(whole, self.cursor.tail, size)
             self.stream.index.put(block, carried)
             self.stream.keep(block, whole)
-            self.newest_stamp = max(self.newest_stamp, block.last_stamp)
+            self._last_stamp_at_cursor = block.last_stamp
 
     def _start_block(self, place: int) -> None:
+        self.last_stamp_before = self.last_stamp
         if len(self.open_edges) > MAX_OPEN_EDGES:
             self.open_edges = dict(list(self.open_edges.items())[-MAX_OPEN_EDGES:])
             detail = f"Over {MAX_OPEN_EDGES:,} spans were begun and not ended; the oldest were given up."
-            self._losses.append(Loss("limit", "open-spans", detail))
+            self.losses.append(Loss("limit", "open-spans", detail))
         self.cursor = replace(self.cursor, tail=place, end=place, checksum=0, open_edges=self.open_edges)
 
     def _verify(self, data: bytes) -> None:
@@ -237,26 +246,26 @@ class Follower:
         which = f"Slice {first} was" if first == last else f"Slices {first} to {last} were"
         partly = f" (from byte {start & OFFSET_MASK} on)" if start & OFFSET_MASK else ""
         name = self.stream.file_at(start)
-        self._losses.append(Loss("deleted", name, f"{which} deleted before being read{partly}.", name))
+        self.losses.append(Loss("deleted", name, f"{which} deleted before being read{partly}.", name))
 
     def _report_damage(self, size: int) -> None:
         if size:
             cursor = self.cursor
             self.cursor = replace(cursor, repairs=cursor.repairs + 1, damaged_bytes=cursor.damaged_bytes + size)
-            self._losses.append(self._damage(self.cursor.damaged_bytes, size))
+            self.losses.append(self._damage(self.cursor.damaged_bytes, size))
 
     def _report_rest(self, version: Version) -> None:
         """What follows a slice's last record, now that it will not become one."""
         name = self.stream.file_at(self.cursor.end)
         rest = min(version.size, MAX_SLICE_BYTES) - (self.cursor.end & OFFSET_MASK)
         if rest > self._reported_rest:
-            self._losses.append(self._damage(self.cursor.damaged_bytes + rest, rest - self._reported_rest))
+            self.losses.append(self._damage(self.cursor.damaged_bytes + rest, rest - self._reported_rest))
             self._reported_rest = rest
             zeros = _zero_run(self.stream.read(self.cursor.end, min(rest, BLOCK_BYTES)), 0, min(rest, BLOCK_BYTES))
             if zeros and not self._finished:
                 self._remember((self.cursor.end + zeros[0], self.cursor.end + zeros[1]))
         if version.size > MAX_SLICE_BYTES:
-            self._losses.append(Loss("limit", name, f"A slice is read up to {MAX_SLICE_BYTES >> 30} GiB.", name))
+            self.losses.append(Loss("limit", name, f"A slice is read up to {MAX_SLICE_BYTES >> 30} GiB.", name))
 
     def _damage(self, size: int, new_size: int) -> Loss:
         name = self.stream.file_at(self.cursor.end)

@@ -33,6 +33,8 @@ _START, _END, _FIRST, _LAST, _SIZE, _COARSE = range(6)
 
 
 class Index:
+    """Finds the blocks for a range of stamps or places, without a search where only the newest are asked for."""
+
     def __init__(self) -> None:
         self._table = np.zeros((16, len(Block._fields)), np.int64)
         self._count = 0
@@ -107,6 +109,10 @@ class Index:
     @property
     def start(self) -> int | None:
         return int(self._table[0, _START]) if self._count else None
+
+    @property
+    def first_stamp(self) -> int:
+        return int(self._table[0, _FIRST]) if self._count else 0
 
     def summary(self, end: int, watermark: int) -> list[tuple[Block, OpenEdges]]:
         """The blocks before place `end`, merged into a number of extents that does not grow with the stream.

@@ -19,6 +19,14 @@ class Loss:
     stamps: tuple[int, int] | None = None
 
 
+def take_all(*lists: list[Loss]) -> list[Loss]:
+    """Empties the lists."""
+    taken = [loss for losses in lists for loss in losses]
+    for losses in lists:
+        losses.clear()
+    return taken
+
+
 def deleted_unsent(file: str, size: int = 0, stamps: tuple[int, int] | None = None) -> Loss:
     detail = "The slice was deleted before its events were sent."
     return Loss("deleted", f"{file}-unsent", detail, file, size or None, size, stamps)

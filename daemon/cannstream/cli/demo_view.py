@@ -83,7 +83,7 @@ class DemoView:
 
     def _headline(self) -> str:
         stats = self._sink.stats
-        line = f"{summary(self._daemon.totals, time.monotonic() - self._began)}; {stats.events:,} delivered"
+        line = f"{summary(self._daemon.counters, time.monotonic() - self._began)}; {stats.events:,} delivered"
         return printable(f"{line}; {stats.problem}" if stats.problem else line)
 
     def _page(self) -> RenderableType:

@@ -13,7 +13,7 @@ import uvloop
 from cannstream.cli import common
 from cannstream.cli.terminal import say, summary
 from cannstream.cli.values import file_path
-from cannstream.metrics.progress import Totals
+from cannstream.metrics.progress import Counters
 
 
 @click.command()
@@ -30,28 +30,30 @@ def replay(paths: tuple[Path, ...], **values: Any) -> None:
     """
     from cannstream.service import replay as replaying
 
-    began, totals = time.monotonic(), Totals()
+    began, counters = time.monotonic(), Counters()
     # Before the sink is opened, so that a mistyped path does not empty the output file.
     replaying.search(paths)
     options, sink = common.event_options(values), common.chosen_sink(values, append=False)
-    progress = _progress(totals, values["sink"])
+    progress = _progress(counters, values["sink"])
     try:
         if values["workers"] > 1:
             from cannstream.service import worker_commands
 
-            finished = worker_commands.replay(values["workers"], paths, options, sink, totals=totals, progress=progress)
+            finished = worker_commands.replay(
+                values["workers"], paths, options, sink, counters=counters, progress=progress
+            )
         else:
             with progress as on_progress:
-                work = replaying.replay(paths, options, sink, totals, on_progress)
+                work = replaying.replay(paths, options, sink, counters, on_progress)
                 finished = uvloop.run(common.unless_stopped(work))
     finally:
-        say(summary(totals, time.monotonic() - began))
+        say(summary(counters, time.monotonic() - began))
     if not finished:
         raise click.Abort
 
 
 @contextmanager
-def _progress(totals: Totals, sink: str) -> Iterator[Callable[[float], None]]:
+def _progress(counters: Counters, sink: str) -> Iterator[Callable[[float], None]]:
     events_on_screen = sink == "-" and sys.stdout.isatty()
     if events_on_screen or not sys.stderr.isatty():
         yield lambda fraction: None
@@ -62,4 +64,4 @@ def _progress(totals: Totals, sink: str) -> Iterator[Callable[[float], None]]:
 
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=4) as bar:
         task = bar.add_task("reading", total=1)
-        yield lambda fraction: bar.update(task, completed=fraction, description=f"{totals.events.total():,} events")
+        yield lambda fraction: bar.update(task, completed=fraction, description=f"{counters.events.total():,} events")

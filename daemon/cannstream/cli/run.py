@@ -17,7 +17,7 @@ from cannstream.cli.settings import gather, setting, together
 from cannstream.cli.terminal import summary
 from cannstream.cli.values import Number, file_path
 from cannstream.errors import CommandError
-from cannstream.metrics.progress import Totals
+from cannstream.metrics.progress import Counters
 from cannstream.service.options import DaemonOptions
 
 if TYPE_CHECKING:
@@ -80,11 +80,11 @@ def run(**values: Any) -> None:
     Runs until SIGTERM or SIGINT, and goes on from its checkpoints at the next start. A file sink is appended to.
     """
     began = time.monotonic()
-    totals = _run_workers(values) if values["workers"] > 1 else uvloop.run(_run(values))
-    log.info("stopped after %s", summary(totals, time.monotonic() - began))
+    counters = _run_workers(values) if values["workers"] > 1 else uvloop.run(_run(values))
+    log.info("stopped after %s", summary(counters, time.monotonic() - began))
 
 
-async def _run(values: dict[str, Any]) -> Totals:
+async def _run(values: dict[str, Any]) -> Counters:
     stop = asyncio.Event()
     common.on_stop_signal(stop.set)
 
@@ -96,10 +96,10 @@ async def _run(values: dict[str, Any]) -> Totals:
     daemon = Daemon(options, common.event_options(values), sink, state=state)
     with common.listening(values["listen"], daemon, sink):
         await daemon.run(stop)
-    return daemon.totals
+    return daemon.counters
 
 
-def _run_workers(values: dict[str, Any]) -> Totals:
+def _run_workers(values: dict[str, Any]) -> Counters:
     from cannstream.metrics.server import serve
     from cannstream.service import worker_commands as commands
 

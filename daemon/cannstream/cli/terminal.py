@@ -5,7 +5,7 @@ import sys
 import time
 
 from cannstream.events.text import counted, printable
-from cannstream.metrics.progress import Totals
+from cannstream.metrics.progress import Counters
 
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
@@ -37,16 +37,16 @@ def start_logging(level: str) -> None:
     logging.captureWarnings(True)
 
 
-def summary(totals: Totals, seconds: float) -> str:
-    events = counted(totals.events.total(), "event")
-    if by_type := ", ".join(f"{number:,} {name}" for name, number in totals.events.most_common() if number):
+def summary(counters: Counters, seconds: float) -> str:
+    events = counted(counters.events.total(), "event")
+    if by_type := ", ".join(f"{number:,} {name}" for name, number in counters.events.most_common() if number):
         events += f" ({by_type})"
-    line = f"{events} from {counted(totals.records.total(), 'record')} in {seconds:.1f} s"
+    line = f"{events} from {counted(counters.records.total(), 'record')} in {seconds:.1f} s"
     remarks = (
-        (totals.revisions.total(), "revision"),
-        (totals.orphans.total(), "orphan record"),
-        (totals.unknown_files, "unknown file"),
-        (totals.losses.total(), "gap"),
-        (totals.capture_errors, "read error"),
+        (counters.revisions.total(), "revision"),
+        (counters.orphans.total(), "orphan record"),
+        (counters.unknown_files, "unknown file"),
+        (counters.losses.total(), "gap"),
+        (counters.capture_errors, "read error"),
     )
     return "; ".join([line, *(counted(number, noun) for number, noun in remarks if number)])

@@ -1,4 +1,4 @@
-"""Reads one capture's files, and makes views of what has been read."""
+"""Reads one capture's files, and takes snapshots of what has been read."""
 
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from cannstream.capture.info import CaptureInfo, Clock
 from cannstream.capture.losses import Loss, SliceGone
 from cannstream.capture.names import NameKey
 from cannstream.capture.records import UNAGING, Records
-from cannstream.metrics.progress import Totals
+from cannstream.metrics.progress import Counters
 from cannstream.state.checkpoint import Reading
 
 MAX_STREAMS = 32768
@@ -24,6 +24,8 @@ MAX_STREAMS = 32768
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
+    """All that had been read of the host's files at one time. Events are a function of it, and of nothing else."""
+
     view: View
     prefix: Prefix
     # The names that differ from the snapshot before, each with its former text.
@@ -31,13 +33,16 @@ class Snapshot:
 
 
 class CaptureReader:
-    def __init__(self, data: Folder, info: CaptureInfo, totals: Totals) -> None:
-        self.files = CaptureFiles(data, info.max_stamp)
+    """Reads what is new in the host's files, and takes snapshots that later reading does not change."""
+
+    def __init__(self, data: Folder, info: CaptureInfo, saved: Reading) -> None:
+        self.files = CaptureFiles(data, info.max_stamp, info.tick_ns, saved.newest)
         # Whether anything was read since the last snapshot was made.
         self.has_news = False
-        self._totals = totals
+        self.counters = Counters()
+        self.losses: list[Loss] = []
         self._traits = Traits(info.v6, info.counts_flips, info.level == 0, info.tick_ns)
-        self._catalog, self._batches, self._memory = Catalog(), Batches(), OperatorCache()
+        self._catalog, self._batches, self._cache = Catalog(), Batches(), OperatorCache()
         self._new_flips: list[tuple[int, Flip]] = []
         self._flip_count = 0
         self._new_tracks = (LAST_STAMP, 0)
@@ -68,19 +73,19 @@ class CaptureReader:
     def read(self, now: float, *, finished: bool) -> Iterator[None]:
         for arrival in self.files.follow(now, finished=finished):
             self.has_news = True
-            self._totals.bytes_read += arrival.size
+            self.counters.bytes_read += arrival.size
             if arrival.records:
-                self._totals.records[arrival.tag] += len(arrival.records)
+                self.counters.records[arrival.tag] += len(arrival.records)
                 self._take(arrival.tag, arrival.records)
             yield
-        self._totals.unknown_files += max(self.files.listing.unknown_files - self._unknown_files, 0)
+        self.counters.unknown_files += max(self.files.listing.unknown_files - self._unknown_files, 0)
         self._unknown_files = max(self.files.listing.unknown_files, self._unknown_files)
 
     def snapshot(self, clock: Clock) -> Generator[None, None, Snapshot]:
         prefix, graphs = self.files.prefix(), self._catalog.now()
         names, changed = self.files.dictionaries.snapshot()
         if any(former is not None for former in changed.values()):
-            self._memory = OperatorCache()
+            self._cache = OperatorCache()
         batches, tracks = self._batches.adding(self._new_flips), self._new_tracks
         self._new_flips, self._new_tracks, self.has_news = [], (LAST_STAMP, 0), False
         racing = batches.racing(*tracks, self._traits)
@@ -92,7 +97,7 @@ class CaptureReader:
             racing.pop()
             yield
         self._batches = batches
-        return Snapshot(View(prefix, self._traits, clock, names, batches, graphs, self._memory), prefix, changed)
+        return Snapshot(View(prefix, self._traits, clock, names, batches, graphs, self._cache), prefix, changed)
 
     def fold_flips(self, stamp: int) -> None:
         """No aging track record before this stamp is left on disk."""
@@ -107,14 +112,13 @@ class CaptureReader:
             for name, cursor in prefix.cursors.items()
         }
         flips, folded = dict(view.batches.flips), dict(view.batches.folded)
-        return Reading(
-            view.clock, streams, prefix.bookmarks, flips, folded, sorted(self._lasting_streams), self.extents
-        )
+        lasting = sorted(self._lasting_streams)
+        return Reading(view.clock, streams, prefix.bookmarks, flips, folded, lasting, self.extents, self.files.newest)
 
     def _take(self, tag: str, records: Records) -> None:
         if tag in GRAPH_TAGS and not self._catalog.add(tag, records):
             detail = f"ACL graph records past the first {MAX_ENTRIES:,} were passed over."
-            self.files.losses.append(Loss("limit", "graph-records", detail))
+            self.losses.append(Loss("limit", "graph-records", detail))
         if tag == "task_track":
             self._take_extents(records)
             if self._traits.counts_flips:
@@ -122,7 +126,7 @@ class CaptureReader:
 
     def _take_extents(self, tracks: Records) -> None:
         if len(self.extents) >= MAX_STREAMS:
-            self.files.losses.append(Loss("limit", "streams", f"Runs are linked on {MAX_STREAMS:,} streams at most."))
+            self.losses.append(Loss("limit", "streams", f"Runs are linked on {MAX_STREAMS:,} streams at most."))
         keys, stamps = stream_keys(tracks), tracks["stamp"]
         for stream, rows in by_stream(keys, self.extents if len(self.extents) >= MAX_STREAMS else None):
             first, last = self.extents.get(stream, (LAST_STAMP, 0))
@@ -139,4 +143,4 @@ class CaptureReader:
         self._flip_count += len(kept)
         if len(kept) < len(flips):
             detail = f"Flips past the first {MAX_FLIPS:,} were passed over, so batch ids stop growing."
-            self.files.losses.append(Loss("limit", "flips", detail))
+            self.losses.append(Loss("limit", "flips", detail))

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from cannstream.analysis.analyzer import AnalyzerOutput
 from cannstream.events.encoding import Encoder
-from cannstream.events.table import Fields, Table
+from cannstream.events.table import Table
 from cannstream.sinks.base import Chunk, Sink
 
 _MOST_GROUPS = 256
@@ -16,6 +17,8 @@ _MOST_NOTICES = 128
 
 
 class ClusterTopicWriter:
+    """Gives each of a capture's groups its collectives, and every event about the capture as a whole."""
+
     def __init__(self, sink: Sink, topic: str, job: str, encoder: Encoder) -> None:
         self._sink, self._topic, self._job, self._encoder = sink, topic, job, encoder
         self._groups: dict[str, None] = {}
@@ -32,23 +35,20 @@ class ClusterTopicWriter:
                 for events in self._encoder.table(table[rows], rev):
                     self._send("hccl_op", [group], events)
 
-    def device_times(self, groups: list[str], events: list[bytes]) -> None:
-        by_group: dict[str, list[bytes]] = {}
-        for group, event in zip(groups, events, strict=True):
-            by_group.setdefault(group, []).append(event)
-        for group, own in by_group.items():
-            self._send("hccl_run", [group], own)
-
-    def heartbeat(self, fields: Fields, event: bytes) -> None:
-        for group in fields["last_seqs"]:
-            self._join(group)
-        self.to_all("heartbeat", [event])
-
-    def notice(self, suffix: str, event: bytes) -> None:
-        self._notices[suffix] = event
-        if len(self._notices) > _MOST_NOTICES:
-            del self._notices[next(name for name in self._notices if name != "began")]
-        self.to_all("capture", [event])
+    def copy(self, outputs: list[AnalyzerOutput], events: list[bytes]) -> None:
+        """Those that `cluster` reads, of some events of one type."""
+        event_type = outputs[0].type
+        by_group: dict[str | None, list[bytes]] = {}
+        for output, event in zip(outputs, events, strict=True):
+            by_group.setdefault(output.fields.get("group"), []).append(event)
+            for group in output.fields.get("last_seqs", ()):
+                self._join(group)
+            if event_type == "capture":
+                self._notices[output.suffix] = event
+                if len(self._notices) > _MOST_NOTICES:
+                    del self._notices[next(name for name in self._notices if name != "began")]
+        for group, own in by_group.items() if event_type in ("hccl_run", "heartbeat", "capture") else ():
+            self._send(event_type, [group] if group is not None else self._groups or [""], own)
 
     def to_all(self, event_type: str, events: list[bytes]) -> None:
         self._send(event_type, self._groups or [""], events)

@@ -4,12 +4,11 @@ Runs are sent in the order of the log, once the host's tasks for their time have
 runs from that time on are sent again.
 """
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 
 import numpy as np
 
-from cannstream.analysis.runner import AnalyzerRunner
-from cannstream.associate import late, links
+from cannstream.associate import links
 from cannstream.associate.batches import by_stream
 from cannstream.associate.device_batches import LOST, TOLERANCE_NS, flips_passed, note_wraps
 from cannstream.associate.paths import NONE, padded
@@ -23,27 +22,40 @@ from cannstream.capture.losses import Loss, SliceGone, deleted_unsent
 from cannstream.capture.records import LAST_PLACE, NO_ID, SLICE_SHIFT, Ints, Records
 from cannstream.engine.capture_reader import Snapshot
 from cannstream.engine.event_writer import EventWriter
-from cannstream.engine.task_lookup import TaskLookup
+from cannstream.engine.range_queue import TableRange
+from cannstream.engine.task_lookup import Published, TaskLookup
 from cannstream.events.table import KEY, Choice, Column, Table
 from cannstream.state.checkpoint import DeviceState
 
 # Counter frequencies are rounded, so a device's clock can drift from the host's by this share.
 _DRIFT = 5e-5
 # A run this far ahead of the host has a damaged stamp, and is not waited for.
-_HOPELESS_NS = 3600 * 10**9
+_MAX_LEAD_NS = 3600 * 10**9
+
+OnSent = Callable[[int, TableRange], None]
 
 
 class Device:
+    """Sends each run of one device with its task, and tells `on_sent` of those that analyzers may take."""
+
     def __init__(
-        self, number: int, data: Folder, saved: DeviceState, writer: EventWriter, panel: AnalyzerRunner
+        self, number: int, data: Folder, saved: DeviceState, writer: EventWriter, lookup: TaskLookup, on_sent: OnSent
     ) -> None:
         self.number, self.data, self.clock = number, data, saved.clock
-        self.files = CaptureFiles(data, max_stamp(saved.clock.anchor_stamp, saved.clock.tick_ns))
-        self._saved, self._writer, self._panel = saved, writer, panel
+        self.cores: tuple[int | None, int | None] = (None, None)
+        tick_ns = saved.clock.tick_ns
+        self.files = CaptureFiles(data, max_stamp(saved.clock.anchor_stamp, tick_ns), tick_ns, saved.newest)
+        self._saved, self._writer, self._lookup, self._on_sent = saved, writer, lookup, on_sent
+        self._stream_name = f"stars_soc.data.{number}"
         # Places in the log. All runs before `sent` stand as they were sent; those before `seen` have been sent once.
         self.sent, self._seen, self._examined = saved.sent, saved.seen, saved.examined
-        self._seen_until = saved.seen_until
+        self._seen_until, self._stray = saved.seen_until, saved.stray
         self._expanded, self._last_tasks, self._wraps = saved.expanded, saved.last_tasks, saved.wraps
+
+    @property
+    def deleted_until(self) -> int:
+        stream = self.files.streams.get(self._stream_name)
+        return stream.place(stream.slices[0]) if stream and stream.slices else 0
 
     def restore(self) -> Iterator[int]:
         return self.files.restore(self._saved.streams, {})
@@ -55,7 +67,8 @@ class Device:
             for name, cursor in prefix.cursors.items()
         }
         progress = (self.sent, self._seen, self._examined, self._seen_until)
-        return DeviceState(self.clock, streams, *progress, self._expanded, self._last_tasks, self._wraps)
+        ids = (self._expanded, self._last_tasks, self._wraps)
+        return DeviceState(self.clock, streams, *progress, *ids, self.files.newest, self._stray)
 
     def set_clock(self, clock: Clock) -> None:
         if clock.anchor_ns != self.clock.anchor_ns:
@@ -70,7 +83,7 @@ class Device:
         """Tasks or flips from this stamp on are not as they were. Returns whether runs must be sent again."""
         sent = self.sent
         stamp = self.clock.stamp_at(host.at(host_stamp) - self._tolerance_ns(host.at(host_stamp)))
-        if self.sent and stamp <= self._seen_until:
+        if self.sent and stamp <= min(self._seen_until, self.files.newest_stamp):
             for stream in self.files.streams.values():
                 blocks = stream.index.overlapping(stamp, LAST_STAMP, 0, self.sent)
                 self.sent = min([self.sent, *(block.start for block in blocks)])
@@ -80,81 +93,81 @@ class Device:
         blocks = (s.index.overlapping(0, LAST_STAMP, self.sent, LAST_PLACE) for s in self.files.streams.values())
         return sum(min(block.size, block.end - self.sent) for some in blocks for block in some)
 
-    def losses(self) -> Iterator[Loss]:
+    def take_losses(self) -> Iterator[Loss]:
         for stream in self.files.streams.values():
             for file, block in stream.deleted:
                 if block.end > self.sent:
                     yield deleted_unsent(file)
             stream.deleted.clear()
-        yield from self.files.losses
-        self.files.losses.clear()
+        yield from self.files.take_losses()
 
-    def advance(
-        self,
-        snapshot: Snapshot,
-        watermark: int,
-        task_lookup: TaskLookup,
-        extents: Mapping[int, late.Range],
-        *,
-        flush: bool,
-    ) -> Generator[None, None, bool]:
+    def advance(self, published: Published, *, flush: bool) -> Generator[None, None, bool]:
         """Send the next runs whose tasks are published, or with `flush` any. Returns whether there were some."""
-        host = snapshot.view.clock
-        published_ns = host.at(watermark or host.anchor_stamp)
+        if (stray := self.files.stray and self.files.stray.beyond) != self._stray:
+            self._stray = stray
+            self._on_sent(self.number, TableRange(0, 0, {}))
+        host, start = published.snapshot.view.clock, self.sent
+        published_ns = host.at(published.watermark or host.anchor_stamp)
         limit = LAST_STAMP if flush else self.clock.stamp_at(published_ns - self._tolerance_ns(published_ns))
         try:
-            runs, end = self._next_runs(limit)
-            table = (yield from self._table(runs, snapshot, watermark, task_lookup, extents)) if len(runs) else None
+            runs, end = self._next_runs(start, LAST_PLACE, limit)
+            if not len(runs):
+                self.sent = end
+                return end > start
+            table = yield from self._table(runs, published)
         except SliceGone:
             return True
-        if table is None:
-            self.sent, had_more = max(self.sent, end), end > self.sent
-            return had_more
-        is_new = runs.places >= self._seen
-        new = table if is_new.all() else table[np.flatnonzero(is_new)]
-        yield from self._writer.revise(table[np.flatnonzero(~is_new)])
-        yield from self._writer.add(new)
+        is_new, is_sound = runs.places >= self._seen, runs.last < (self._stray or LAST_STAMP)
+        yield from self._writer.revise(table.where(~is_new))
+        yield from self._writer.add(table.where(is_new & is_sound))
+        yield from self._writer.add(table.where(is_new & ~is_sound), is_stray=True)
         self.sent, self._seen = end, max(self._seen, end)
         self._seen_until = max(self._seen_until, int(runs.last.max()))
-        if len(new):
-            self._panel.ask(lambda analyzer: analyzer.device_runs(new))
+        self._on_sent(self.number, TableRange(start, end, {"run": table.where(is_sound)}))
         return True
+
+    def read_again(self, published: Published, start: int, stop: int) -> Generator[None, None, TableRange]:
+        """The first of the runs that were sent from between two places, as `on_sent` was given them."""
+        try:
+            runs, end = self._next_runs(start, stop, LAST_STAMP)
+            runs = runs.where(runs.last < (self._stray or LAST_STAMP))
+            tables = {"run": (yield from self._table(runs, published))} if len(runs) else {}
+        except SliceGone:
+            return TableRange(start, start, {})
+        return TableRange(start, end if end > start else stop, tables)
+
+    def last_host_stamp(self, runs: Table, host: Clock) -> int:
+        """No host event after it can bear on these runs."""
+        last_ns = int((runs.numbers("time_ns") + runs.numbers("duration_ns")).max())
+        return host.stamp_at(last_ns + self._tolerance_ns(last_ns))
 
     def _tolerance_ns(self, wall_ns: int) -> int:
         return TOLERANCE_NS + int(abs(wall_ns - self.clock.anchor_ns) * _DRIFT)
 
-    def _next_runs(self, limit: int) -> tuple[Records, int]:
-        """Whole blocks that end by `limit`, and the place after them."""
-        hopeless = limit + int(_HOPELESS_NS / self.clock.tick_ns)
-        name = f"stars_soc.data.{self.number}"
-        if (stream := self.files.streams.get(name)) is None:
-            return Records.none("api_event"), self.sent
-        end = self.sent
-        for block in stream.next_blocks(self.sent):
-            follows_loss = end > self.sent and stream.slice_of(block.start) > stream.slice_of(end) + 1
-            if follows_loss or limit < block.last_stamp <= hopeless:
+    def _next_runs(self, start: int, stop: int, limit: int) -> tuple[Records, int]:
+        """From whole blocks that end by the stamp `limit`, those between two places. With the place after them."""
+        worth_waiting = min(limit + int(_MAX_LEAD_NS / self.clock.tick_ns), self.files.newest_stamp)
+        if (stream := self.files.streams.get(self._stream_name)) is None:
+            return Records.none("api_event"), start
+        end = start
+        for block in stream.next_blocks(start):
+            follows_loss = end > start and stream.slice_of(block.start) > stream.slice_of(end) + 1
+            if follows_loss or limit < block.last_stamp <= worth_waiting:
                 break
-            end = block.end
-        runs = Records.join("api_event", list(stream.fetch(0, LAST_STAMP, end, self.sent)) if end > self.sent else [])
-        return runs.where(runs.places >= self.sent), end
+            end = min(block.end, stop)
+        runs = Records.join("api_event", list(stream.fetch(0, LAST_STAMP, end, start)) if end > start else [])
+        return runs.where(runs.places >= start), end
 
-    def _table(
-        self,
-        runs: Records,
-        snapshot: Snapshot,
-        watermark: int,
-        task_lookup: TaskLookup,
-        extents: Mapping[int, late.Range],
-    ) -> Generator[None, None, Table]:
-        view = snapshot.view
+    def _table(self, runs: Records, published: Published) -> Generator[None, None, Table]:
+        snapshot, view = published.snapshot, published.snapshot.view
         streams, task_ids = streams_and_tasks(runs, expanded=self._expanded)
         begins, ends = self.clock.wall_ns(runs.first), self.clock.wall_ns(runs.last)
         started, contexts = view.clock.stamps_at(begins), runs["request"].astype(np.int64)
         batches = self._batches(snapshot, runs, streams, task_ids, started)
         last_ns = int(begins.max())
-        latest = min(watermark, view.clock.stamp_at(last_ns + self._tolerance_ns(last_ns)))
+        latest = min(published.watermark, view.clock.stamp_at(last_ns + self._tolerance_ns(last_ns)))
         wanted = links.slots(streams, batches, task_ids, contexts)
-        tasks, rows = yield from task_lookup.link(snapshot, self.number, wanted, started, extents, latest)
+        tasks, rows = yield from self._lookup.link(published, self.number, wanted, started, latest)
 
         has_context = contexts != NO_ID
         kinds = Choice(

@@ -5,96 +5,96 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 
-from cannstream.analysis.runner import AnalyzerRunner
-from cannstream.associate import late
 from cannstream.associate.source import LAST_STAMP
 from cannstream.capture.device_log import READABLE_PLATFORMS
 from cannstream.capture.devices import device_numbers, read_device_clock, read_device_info
 from cannstream.capture.folder import Folder
 from cannstream.capture.info import CaptureError, CaptureInfo, Clock
-from cannstream.capture.losses import Loss, SliceGone
-from cannstream.engine.capture_reader import Snapshot
-from cannstream.engine.device import Device
+from cannstream.capture.losses import Loss, SliceGone, take_all
+from cannstream.engine.device import Device, OnSent
 from cannstream.engine.event_writer import EventWriter
-from cannstream.engine.task_lookup import TaskLookup
+from cannstream.engine.task_lookup import Published, TaskLookup
 from cannstream.errors import describe
 from cannstream.events.table import Table
+from cannstream.metrics.progress import Counters
 from cannstream.state.checkpoint import DeviceState
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _SEARCH_SECONDS = 5.0
 
 
 class Devices:
+    """Follows every device of a capture. One that cannot be read costs its own runs and nothing else."""
+
     def __init__(
         self,
         host_data: Folder,
         info: CaptureInfo,
         saved: Mapping[int, DeviceState],
         writer: EventWriter,
-        panel: AnalyzerRunner,
+        sent: OnSent | None,
     ) -> None:
-        self._host_data, self._info, self._writer, self._panel = host_data, info, writer, panel
+        """With no `sent`, no runs are wanted."""
+        self._host_data, self._info, self._writer = host_data, info, writer
         self._saved = dict(saved)
-        self._devices: dict[int, Device] = {}
+        self.found: dict[int, Device] = {}
+        self.counters = Counters()
         self._task_lookup = TaskLookup(with_batches=info.counts_flips)
         self._losses: list[Loss] = []
-        self._next_look = self._next_search = 0.0
-        self._is_on = "run" in writer.types and info.platform in READABLE_PLATFORMS
-        if "run" in writer.types and not self._is_on:
+        self._next_poll = self._next_search = 0.0
+        self._on_sent = sent if info.platform in READABLE_PLATFORMS else None
+        if sent and not self._on_sent:
             _say_unreadable(info.platform)
 
     @property
     def progress(self) -> object:
-        return [(device.sent, device.clock) for device in self._devices.values()]
+        return [(device.sent, device.clock) for device in self.found.values()]
 
-    def rest(self) -> None:
-        self._task_lookup = TaskLookup(with_batches=self._info.counts_flips)
-        for device in self._devices.values():
-            device.files.rest()
+    def drop_caches(self) -> None:
+        self._task_lookup.clear()
+        for device in self.found.values():
+            device.files.drop_caches()
 
     def close(self) -> None:
-        for device in self._devices.values():
+        for device in self.found.values():
             device.data.close()
-        self._devices.clear()
+        self.found.clear()
 
     def state(self) -> dict[int, DeviceState]:
-        return self._saved | {number: device.state() for number, device in self._devices.items()}
+        return self._saved | {number: device.state() for number, device in self.found.items()}
 
     def backlog_bytes(self) -> int:
-        return sum(device.backlog_bytes() for device in self._devices.values())
+        return sum(device.backlog_bytes() for device in self.found.values())
 
-    def losses(self) -> list[Loss]:
-        losses, self._losses = self._losses, []
-        return losses + [loss for device in self._devices.values() for loss in device.losses()]
+    def take_losses(self) -> list[Loss]:
+        return take_all(self._losses) + [loss for device in self.found.values() for loss in device.take_losses()]
 
     def read(self, now: float, host_clock: Clock, *, finished: bool) -> Iterator[None]:
-        """Device logs grow seldom, so they are looked at seldom."""
-        if not self._is_on or not (finished or now >= self._next_look):
+        """Device logs grow seldom, so they are polled seldom."""
+        if not self._on_sent or not (finished or now >= self._next_poll):
             return
-        self._next_look = now + _LOOK_SECONDS
+        self._next_poll = now + _POLL_SECONDS
         # A process nearly always has one device, so once that is found, others are looked for less often.
         if finished or now >= self._next_search:
             with self._capture() as capture:
                 for number in device_numbers(capture):
-                    if number not in self._devices or self._devices[number].clock.estimated:
-                        self._look_at(capture, number, host_clock, finished=finished)
-            all_known = self._devices and not any(device.clock.estimated for device in self._devices.values())
+                    if number not in self.found or self.found[number].clock.estimated:
+                        self._open(capture, number, host_clock, finished=finished)
+            all_known = self.found and not any(device.clock.estimated for device in self.found.values())
             self._next_search = now + (_SEARCH_SECONDS if all_known else 0)
-        totals = self._writer.totals
-        for number, device in self._devices.items():
+        for number, device in self.found.items():
             try:
                 for arrival in device.files.follow(now, finished=finished):
-                    totals.bytes_read += arrival.size
-                    totals.records[arrival.tag] += len(arrival.records or ())
+                    self.counters.bytes_read += arrival.size
+                    self.counters.records[arrival.tag] += len(arrival.records or ())
                     yield
             except PermissionError as error:
                 self._left_out(number, error)
 
     def tasks_added(self, table: Table, clock: Clock) -> None:
-        if self._is_on:
+        if self._on_sent:
             self._task_lookup.remember(table)
             self._send_again_from(int(table.measures["stamp"][0]), clock)
 
@@ -102,48 +102,45 @@ class Devices:
         self._task_lookup.forget(first, last)
         self._send_again_from(first, clock)
 
-    def advance(
-        self, snapshot: Snapshot, watermark: int, extents: Mapping[int, late.Range], *, flush: bool
-    ) -> Generator[None, None, bool]:
+    def advance(self, published: Published, *, flush: bool) -> Generator[None, None, bool]:
         """As `Device.advance`, once for each device."""
-        waiting = [device for device in self._devices.values() if device.backlog_bytes()]
+        waiting = [device for device in self.found.values() if device.backlog_bytes()]
         try:
-            specs = list(snapshot.prefix.fetch("expand_stream_spec", 0, LAST_STAMP)) if self._devices else []
+            specs = list(published.snapshot.prefix.fetch("expand_stream_spec", 0, LAST_STAMP)) if self.found else []
         except SliceGone:
             return True
-        for device in self._devices.values():
+        for device in self.found.values():
             if specs:
                 device.set_expanded(bool(specs[-1]["expanded"][-1]))
-        progressed = any(device.backlog_bytes() for device in self._devices.values() if device not in waiting)
+        progressed = any(device.backlog_bytes() for device in self.found.values() if device not in waiting)
         for device in waiting:
-            progressed |= yield from device.advance(snapshot, watermark, self._task_lookup, extents, flush=flush)
+            progressed |= yield from device.advance(published, flush=flush)
         return progressed
 
     def _send_again_from(self, stamp: int, clock: Clock) -> None:
-        for device in self._devices.values():
+        for device in self.found.values():
             if device.tasks_changed(stamp, clock):
-                self._task_lookup.look_again()
+                self._task_lookup.forget_absent()
 
     @contextmanager
     def _capture(self) -> Iterator[Folder]:
         with self._host_data.enter("..") as host, host.enter("..") as capture:
             yield capture
 
-    def _look_at(self, capture: Folder, number: int, host_clock: Clock, *, finished: bool) -> None:
-        """A device that cannot be read costs its runs and nothing else."""
+    def _open(self, capture: Folder, number: int, host_clock: Clock, *, finished: bool) -> None:
         try:
             with capture.enter(f"device_{number}") as folder:
                 if "data" not in folder.subfolders():
                     return
                 info = read_device_info(folder, number, self._info)
                 clock = read_device_clock(folder, number, info, self._info, host_clock)
-                self._panel.subject.cores[number] = (info.ai_cores, info.vector_cores)
-                if number not in self._devices:
-                    saved = self._saved.get(number) or DeviceState(clock)
-                    self._devices[number] = Device(number, folder.enter("data"), saved, self._writer, self._panel)
-                    for _ in self._devices[number].restore():
+                if number not in self.found and self._on_sent:
+                    saved, data = self._saved.get(number) or DeviceState(clock), folder.enter("data")
+                    self.found[number] = Device(number, data, saved, self._writer, self._task_lookup, self._on_sent)
+                    for _ in self.found[number].restore():
                         pass
-                self._devices[number].set_clock(clock)
+                self.found[number].set_clock(clock)
+                self.found[number].cores = (info.ai_cores, info.vector_cores)
         except (OSError, CaptureError) as error:
             if finished or isinstance(error, PermissionError):
                 self._left_out(number, error)

@@ -1,52 +1,61 @@
 """One capture, from its files to its events. `run` and `replay` share it, and differ only in when they call what.
 
 Long work is done by generators, which yield wherever the caller may wait for the sink, serve another capture or take a
-checkpoint. `read` may be run while `catch_up` or `advance` is paused.
+checkpoint. `read` may be run while any other of them is paused.
 """
 
 from collections import defaultdict
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from pathlib import Path
 
-from cannstream.analysis.analyzer import CaptureFacts, Status
-from cannstream.analysis.runner import AnalyzerRunner
+from cannstream.analysis.registry import ANALYZERS
+from cannstream.associate.source import LAST_STAMP
 from cannstream.capture.folder import Folder
 from cannstream.capture.index import Block
 from cannstream.capture.info import CaptureInfo, Clock
-from cannstream.capture.losses import FilledIn, Loss, Rewritten, deleted_unsent
+from cannstream.capture.losses import FilledIn, Loss, Rewritten, deleted_unsent, take_all
+from cannstream.capture.outliers import GAP_NS
+from cannstream.engine.analysis import Analysis, types_needed
 from cannstream.engine.capture_reader import CaptureReader
 from cannstream.engine.devices import Devices
 from cannstream.engine.event_writer import Delivery, EventWriter, Observer
 from cannstream.engine.lifecycle import REWRITTEN, CaptureLifecycle
 from cannstream.engine.publisher import Publisher
+from cannstream.engine.task_lookup import Published
+from cannstream.metrics.progress import Counters
 from cannstream.state.checkpoint import Checkpoint
 
 _LARGE_WINDOW_BYTES = 2 << 20
 
 
 class Engine:
+    """Once it has read and sent all, its settled events are the same whatever the order of calls, crashes included."""
+
     def __init__(
         self,
         data: Folder,
         info: CaptureInfo,
         delivery: Delivery,
         saved: Checkpoint,
-        observe: Observer | None = None,
+        observer: Observer | None = None,
         *,
+        journals: Path | None = None,
         window_scale: int = 1,
     ) -> None:
         """Larger windows are faster, but take more memory and keep other captures waiting."""
-        self._window_scale = window_scale
-        capture_id = saved.capture_id
-        self._info, self._saved = info, saved
-        self._writer = EventWriter(delivery, saved, observe)
-        self._panel = AnalyzerRunner(self._writer, CaptureFacts(capture_id, info.rank, info.level), saved.analyses)
-        if "run" in self._writer.types:
-            self._writer.types |= {"task"}
-        self._devices = Devices(data, info, saved.devices, self._writer, self._panel)
-        self._capture_reader = CaptureReader(data, info, delivery.totals)
-        self.files = self._capture_reader.files
-        self.lifecycle = CaptureLifecycle(self._writer, capture_id, saved.name, dict(saved.announced))
+        self._info, self._saved, self._window_scale = info, saved, window_scale
+        self._writer = writer = EventWriter(delivery, saved, observer, info.rank)
+        analyzers = {name: kind for name, kind in ANALYZERS.items() if writer.wants(kind.emits)}
+        self._analysis = Analysis(analyzers, saved.analysis_state(), journals, writer.emit)
+        types = writer.needs | types_needed(analyzers)
+        # The tables that are worked out.
+        self._types = types | {"task"} if "run" in types else types
+        on_runs = self._analysis.runs_sent if "run" in types else None
+        self._devices = Devices(data, info, saved.devices, writer, on_runs)
+        self._reader = CaptureReader(data, info, saved.reading)
+        self.files = self._reader.files
+        self.lifecycle = CaptureLifecycle(writer, saved.capture_id, saved.name, dict(saved.announced))
         self._publisher: Publisher | None = None
         # True from a yield before the window takes any memory.
         self.in_large_window = False
@@ -67,46 +76,44 @@ class Engine:
     @property
     def has_news(self) -> bool:
         """Whether `catch_up` has anything to do, given the same clock."""
-        return self._capture_reader.has_news or bool(self._publisher and self._publisher.redo)
+        return self._reader.has_news or bool(self._publisher and self._publisher.redo)
 
     @property
     def progress(self) -> object:
         """Changes whenever a checkpoint would."""
-        publisher = self._publisher
-        if publisher is None:
+        if (publisher := self._publisher) is None:
             return None
-        prefix, said = publisher.snapshot.prefix, self.lifecycle.announced.copy()
-        return (
-            prefix.cursors,
-            prefix.bookmarks,
-            publisher.watermark,
-            publisher.redo,
-            said,
-            self.clock,
-            self._devices.progress,
-        )
+        prefix, announced = publisher.snapshot.prefix, self.lifecycle.announced.copy()
+        stages = (self._devices.progress, self._analysis.progress)
+        return prefix.cursors, prefix.bookmarks, publisher.watermark, publisher.redo, announced, self.clock, stages
 
     def backlog_bytes(self) -> int:
-        return int(self.files.prefix().ahead_of(self.watermark)[2].sum()) + self._devices.backlog_bytes()
+        present = self.files.newest_stamp
+        host = self.files.prefix().ahead_of(self.watermark)[2].sum() if self.watermark < present else 0
+        return int(host) + self._devices.backlog_bytes()
 
-    def rest(self) -> None:
+    def take_counters(self) -> Counters:
+        """What the stages have counted since the last call."""
+        stages = (self._reader, self._devices, self._publisher, self._writer, self.lifecycle)
+        return Counters(capture_errors=self._analysis.take_failures()).take(*(s.counters for s in stages if s))
+
+    def drop_caches(self) -> None:
         """Let go of all that only makes a busy capture faster."""
-        self.files.rest()
-        self._running.snapshot.view.memory.clear()
-        self._devices.rest()
+        self.files.drop_caches()
+        self._running.snapshot.view.cache.clear()
+        self._devices.drop_caches()
 
     def close(self) -> None:
         self._devices.close()
 
     def start(self) -> Iterator[None]:
         """Go back to the checkpoint. Comes before all else."""
-        snapshot = yield from self._capture_reader.restore(self._saved.reading)
-        self._publisher = Publisher(
-            self._writer, self._panel, self._devices, self.files.losses, snapshot, self._saved.publishing
-        )
+        snapshot = yield from self._reader.restore(self._saved.reading)
+        stages = (self._writer, self._analysis, self._devices)
+        self._publisher = Publisher(self._types, *stages, snapshot, self._saved.publishing)
 
     def read(self, now: float, *, finished: bool) -> Iterator[None]:
-        yield from self._capture_reader.read(now, finished=finished)
+        yield from self._reader.read(now, finished=finished)
         yield from self._devices.read(now, self.clock, finished=finished)
 
     def distrust_what_was_sent(self) -> None:
@@ -119,50 +126,65 @@ class Engine:
         self.lifecycle.began(self._info, clock)
         self.report_losses()
         if self.has_news or clock != self.clock:
-            snapshot = yield from self._capture_reader.snapshot(clock)
+            snapshot = yield from self._reader.snapshot(clock)
             yield from publisher.adopt(snapshot)
+        present = self.files.newest_stamp
+        if present > publisher.deleted_until and (self.watermark - present) * clock.tick_ns > GAP_NS:
+            yield from publisher.retreat(present)
 
     def advance(self, limit: int, *, wait_for_names: bool = False) -> Generator[None, None, bool]:
         """As `Publisher.advance`. `limit` is at most the newest stamp that `catch_up` took in."""
-        watermark = self.watermark
-        self.in_large_window = self._running.snapshot.prefix.ahead_of(watermark)[2].sum() > _LARGE_WINDOW_BYTES
+        watermark, publisher = self.watermark, self._running
+        self.in_large_window = publisher.snapshot.prefix.ahead_of(watermark)[2].sum() > _LARGE_WINDOW_BYTES
         if self.in_large_window:
             yield
-        advanced = yield from self._running.advance(limit, wait_for_names=wait_for_names, scale=self._window_scale)
+        is_stray = watermark >= self._last_sound_stamp
+        advanced = yield from publisher.advance(
+            limit, wait_for_names=wait_for_names, scale=self._window_scale, is_stray=is_stray
+        )
         self.in_large_window = False
-        # A slice that this window found missing is now behind `watermark`, though it was never sent.
+        # A slice that this window found missing is now behind the watermark, though it was never sent.
         self._judge_deletions(watermark)
         return advanced
 
-    def send_runs(self, *, flush: bool) -> Generator[None, None, bool]:
-        """The next runs whose tasks are published, or with `flush` any. Returns whether there may be more."""
-        publisher = self._running
-        return self._devices.advance(publisher.snapshot, publisher.watermark, self._capture_reader.extents, flush=flush)
+    def follow_watermark(self, *, flush: bool) -> Generator[None, None, bool]:
+        """Send the next runs whose tasks are published, or with `flush` any, and analyze what is due.
 
-    def send_all(self, newest: int) -> Iterator[None]:
-        """All host events up to a stamp that `catch_up` took in, and all runs."""
-        while self.watermark < newest:
-            yield from self.advance(newest)
-            while (yield from self.send_runs(flush=False)):
-                yield
-            yield
-        while (yield from self.send_runs(flush=True)):
-            yield
-        yield from self.count_orphans(newest)
+        Returns whether there may be more.
+        """
+        publisher, devices = self._running, self._devices.found
+        published = Published(publisher.snapshot, self.watermark, self._reader.extents)
+        self._update_analysis()
+        more = yield from self._devices.advance(published, flush=flush)
+        limit = min(self.watermark, self._last_sound_stamp)
+        return (yield from self._analysis.advance(published, devices, publisher.read_again, limit)) or more
+
+    def send_all(self) -> Iterator[None]:
+        """Send and analyze all that `catch_up` took in, without waiting for late records."""
+        last = self.files.last_stamp
+        for limit in (min(self._last_sound_stamp, last), last):
+            while self.watermark < limit:
+                yield from self.advance(limit)
+                yield from self._follow_at_once(flush=False)
+        yield from self._follow_at_once(flush=True)
+        limit = min(self.watermark, self._last_sound_stamp)
+        yield from self._analysis.prepare_to_finish(self._running.read_again, limit, self._info.tick_ns)
+        yield from self.count_orphans(last)
 
     def count_orphans(self, limit: int) -> Iterator[None]:
         return self._running.count_orphans(limit)
 
     def tick(self, quiet_seconds: float) -> None:
+        """About once a second while the daemon has the capture open, and never in `replay`."""
+        self._analysis.tick(self.watermark, self._devices.found)
         caught_up = not self.has_news and self.watermark >= self.files.newest_stamp and not self.files.doubting
-        status = Status(caught_up, self.clock.at(self.watermark or self.clock.anchor_stamp), quiet_seconds)
-        self._panel.ask(lambda analyzer: analyzer.tick(status))
+        self._writer.heartbeat(self.clock.at(self.watermark or self.clock.anchor_stamp), quiet_seconds, caught_up)
 
     def end(self, end_ns: int | None) -> None:
-        """`end_ns` is from the end marker, if there is one."""
-        self.report_losses()
-        self._panel.ask(lambda analyzer: analyzer.finish(clean=end_ns is not None))
-        last_ns = self.clock.at(self.watermark) if self.watermark else self.clock.anchor_ns
+        """Comes after `send_all`. `end_ns` is from the end marker, if there is one."""
+        self.report_losses(end_ns)
+        self._analysis.finish(clean=end_ns is not None)
+        last_ns = self.clock.at(min(self.watermark, self._last_sound_stamp) or self.clock.anchor_stamp)
         self.lifecycle.ended(last_ns if end_ns is None else end_ns, clean=end_ns is not None)
 
     def checkpoint(self, finished: tuple[int, bool] | None = None) -> Checkpoint:
@@ -170,39 +192,51 @@ class Engine:
         if self._publisher is None:
             return self._saved
         self.report_losses()
-        reading = self._capture_reader.reading(self._publisher.snapshot, self.watermark)
-        said = self.lifecycle.announced
-        return replace(
-            self._saved,
-            reading=reading,
-            publishing=self._publisher.state(),
-            announced=said,
-            finished=finished,
-            analyses=self._panel.state(),
-            devices=self._devices.state(),
-        )
+        reading = self._reader.reading(self._publisher.snapshot, self.watermark)
+        return replace(self._sent(), reading=reading, finished=finished, analyses=self._writer.state())
 
     def from_the_start(self, cause: Rewritten) -> Checkpoint:
         self.lifecycle.withdraw_losses(self.clock)
         if not isinstance(cause, FilledIn):
             detail = f"{cause}, so events that were sent from it may no longer be in the capture."
             self.lifecycle.lost(Loss("damaged", REWRITTEN, detail), self.clock)
-        publishing = self._publisher.state() if self._publisher else self._saved.publishing
-        now = replace(
-            self._saved, publishing=publishing, announced=self.lifecycle.announced, devices=self._devices.state()
-        )
-        return now.rewound(self._info)
+        return self._sent().rewound(self._info)
 
-    def report_losses(self) -> None:
+    def report_losses(self, end_ns: int | None = None) -> None:
         self._judge_deletions(self.watermark)
-        for loss in (*self.files.losses, *self._devices.losses()):
+        own = take_all(self._reader.losses, self._running.losses)
+        for loss in (*self.files.take_losses(), *own, *self._devices.take_losses()):
             self.lifecycle.lost(loss, self.clock)
-        self.files.losses.clear()
+        self.lifecycle.strays("host", self.files, self.clock, end_ns)
+        for number, device in self._devices.found.items():
+            self.lifecycle.strays(f"device_{number}", device.files, device.clock, end_ns)
+        self._update_analysis()
 
     @property
     def _running(self) -> Publisher:
         assert self._publisher is not None
         return self._publisher
+
+    @property
+    def _last_sound_stamp(self) -> int:
+        return stray.before if (stray := self.files.stray) else LAST_STAMP
+
+    def _sent(self) -> Checkpoint:
+        publishing = self._publisher.state() if self._publisher else self._saved.publishing
+        announced, devices, analysis = self.lifecycle.announced, self._devices.state(), self._analysis.state()
+        return replace(self._saved, publishing=publishing, announced=announced, devices=devices, analysis=analysis)
+
+    def _update_analysis(self) -> None:
+        deleted_until = max(self._running.deleted_until, self.files.whole_from)
+        self._analysis.update(self.clock.anchor_ns, self._devices.found, deleted_until)
+
+    def _follow_at_once(self, *, flush: bool) -> Iterator[None]:
+        more = True
+        while more:
+            self._update_analysis()
+            self._analysis.tick(self.watermark, self._devices.found, at_once=True)
+            more = yield from self.follow_watermark(flush=flush)
+            yield
 
     def _judge_deletions(self, watermark: int) -> None:
         """A deleted slice is a loss only if its events had not all been sent."""
@@ -216,10 +250,10 @@ class Engine:
                 if block.last_stamp > watermark or cursor is None or block.end > cursor.end:
                     needed[file].append(block)
             last_stamp = max(block.last_stamp for _, block in stream.deleted)
-            publisher.deleted_until = max(publisher.deleted_until, last_stamp)
+            publisher.deleted_until = max(publisher.deleted_until, min(last_stamp, self._last_sound_stamp))
             if name == "aging.compact.task_track":
-                self._capture_reader.fold_flips(max(block.first_stamp for _, block in stream.deleted))
+                self._reader.fold_flips(max(block.first_stamp for _, block in stream.deleted))
             stream.deleted.clear()
             for file, blocks in needed.items():
                 stamps = (min(block.first_stamp for block in blocks), max(block.last_stamp for block in blocks))
-                self.files.losses.append(deleted_unsent(file, sum(block.size for block in blocks), stamps))
+                publisher.losses.append(deleted_unsent(file, sum(block.size for block in blocks), stamps))

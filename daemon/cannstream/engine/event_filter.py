@@ -8,11 +8,11 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from cannstream.analysis.analyzer import CaptureFacts
 from cannstream.associate.links import is_graph_task, operator_names
 from cannstream.engine.options import EventOptions
 from cannstream.engine.sampling import StepSampler
 from cannstream.events.table import EventTemplate, Table, memoized
+from cannstream.state.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -23,23 +23,25 @@ FILTERED_TYPES = frozenset(("task", "run", "api"))
 _STATE = "sampling"
 
 
-def is_rank_wanted(options: EventOptions, subject: CaptureFacts) -> bool:
-    if options.only_ranks and subject.rank is None:
-        log.warning("capture %s records no rank, so --only-ranks does not cut it", subject.capture_id)
+def is_rank_wanted(options: EventOptions, name: str, rank: int | None) -> bool:
+    if options.only_ranks and rank is None:
+        log.warning("capture %s records no rank, so --only-ranks does not cut it", name)
         return True
-    return not options.only_ranks or subject.rank in options.only_ranks
+    return not options.only_ranks or rank in options.only_ranks
 
 
 class EventFilter:
-    def __init__(self, options: EventOptions, subject: CaptureFacts, saved: Mapping[str, bytes]) -> None:
+    """Applies the `--only-*` filters and `--sample-steps`. It is false if they cut nothing."""
+
+    def __init__(self, options: EventOptions, saved: Checkpoint) -> None:
         self._kinds, self._devices = options.only_kinds, options.only_devices
         patterns = "|".join(map(fnmatch.translate, options.only_operators))
         self._operators = re.compile(patterns, re.IGNORECASE) if patterns else None
         self._matches = memoized(self._match)
         self._filters = bool(self._kinds or self._devices or patterns)
-        self._sampler = _sampler(options.sample_steps, subject, saved) if options.sample_steps > 1 else None
+        self._sampler = _sampler(options.sample_steps, saved) if options.sample_steps > 1 else None
         # Whether a late record can turn an event that passes into one that does not.
-        self.is_fickle = bool(self._kinds or patterns)
+        self.may_change = bool(self._kinds or patterns)
         self.needs = frozenset(("task",) if self._sampler else ())
 
     def __bool__(self) -> bool:
@@ -80,9 +82,10 @@ class EventFilter:
         return not self._operators or any(self._operators.match(name) for name in names if name)
 
 
-def _sampler(one_in: int, subject: CaptureFacts, saved: Mapping[str, bytes]) -> StepSampler:
+def _sampler(one_in: int, saved: Checkpoint) -> StepSampler:
     try:
-        return StepSampler(one_in, subject, saved.get(_STATE), saved.get("steps"))
+        points = saved.analysis_state().host
+        return StepSampler(one_in, saved.analyses.get(_STATE), points[-1].states.get("steps") if points else None)
     except Exception:
         log.warning("the saved state of sampling cannot be used, so it starts afresh")
-        return StepSampler(one_in, subject, None, None)
+        return StepSampler(one_in, None, None)

@@ -2,27 +2,34 @@
 
 import logging
 import zlib
+from dataclasses import replace
 
 import orjson
 
+from cannstream.analysis.analyzer import AnalyzerOutput, retraction
+from cannstream.capture.files import CaptureFiles
 from cannstream.capture.info import CaptureInfo, Clock
 from cannstream.capture.losses import GONE_BEFORE_ITS_END, Loss
+from cannstream.capture.outliers import GAP_NS
 from cannstream.engine.event_writer import EventWriter
 from cannstream.events.table import Fields, present
+from cannstream.metrics.progress import Counters
 
 log = logging.getLogger(__name__)
 
 REWRITTEN = "rewritten"
 _REMEMBERED_LOSSES = 64
 _LOGGED_LOSSES = 20
+_STRAYS = "are stamped far in the future. Their events are sent, but their times cannot be trusted."
 
 
 class CaptureLifecycle:
-    """Says each thing once, and again only if it has changed."""
+    """Announces each thing once, and again only if it has changed."""
 
     def __init__(self, writer: EventWriter, capture_id: str, name: str, announced: dict[str, int]) -> None:
         self.announced = announced
         self._writer, self._capture_id, self._name = writer, capture_id, name
+        self.counters = Counters()
         self._losses_logged = 0
 
     def began(self, info: CaptureInfo, clock: Clock) -> None:
@@ -48,14 +55,23 @@ class CaptureLifecycle:
         fields = present(reason=loss.reason, detail=loss.detail, file=loss.file, bytes=loss.bytes, end_ns=end_ns)
         if not self._announce(suffix, "lost", first_ns, fields):
             return
-        self._writer.totals.losses[loss.reason] += is_new
-        self._writer.totals.lost_bytes[loss.reason] += loss.new_bytes
+        self.counters.losses[loss.reason] += is_new
+        self.counters.lost_bytes[loss.reason] += loss.new_bytes
         if is_new and self._losses_logged < _LOGGED_LOSSES:
             self._losses_logged += 1
             more = " Further losses go to events and metrics only." * (self._losses_logged == _LOGGED_LOSSES)
             log.warning("%s%s: %s%s", self._name, f", {loss.file}" if loss.file else "", loss.detail, more)
         for old in self._losses()[:-_REMEMBERED_LOSSES]:
             del self.announced[old]
+
+    def strays(self, folder: str, files: CaptureFiles, clock: Clock, end_ns: int | None) -> None:
+        """Report the stamps that the job went on before, or ended before, until it has caught up with them."""
+        loss = Loss("damaged", f"future-{folder}", f"Records in {folder}/data {_STRAYS}")
+        after_end = (gap for gap in files.gaps if end_ns is not None and clock.at(gap.beyond) > end_ns + GAP_NS)
+        if gap := files.stray or next(after_end, None):
+            self.lost(replace(loss, stamps=(gap.beyond, files.last_stamp)), clock)
+        elif not files.gaps or end_ns is not None:
+            self._withdraw(_suffix(loss), clock)
 
     def withdraw_end(self, clock: Clock) -> None:
         self._withdraw("ended", clock)
@@ -77,14 +93,14 @@ class CaptureLifecycle:
 
     def _withdraw(self, suffix: str, clock: Clock) -> None:
         if self.announced.pop(suffix, None) is not None:
-            self._writer.announce(suffix, {"time_ns": clock.anchor_ns, "retracted": True})
+            self._writer.emit([retraction("capture", suffix, clock.anchor_ns)])
 
     def _announce(self, suffix: str, state: str, time_ns: int, more: Fields) -> bool:
         fields = {"time_ns": time_ns, "state": state, "capture_id": self._capture_id} | more
         checksum, before = zlib.crc32(orjson.dumps(fields)), self.announced.get(suffix)
         if checksum == before:
             return False
-        self._writer.announce(suffix, fields, again=before is not None)
+        self._writer.emit([AnalyzerOutput("capture", suffix, fields, is_revision=before is not None)])
         self.announced[suffix] = checksum
         return True
 

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from cannstream.analysis.runner import AnalyzerRunner
 from cannstream.associate import late, sequence
 from cannstream.associate.collectives import Collectives
 from cannstream.associate.evaluate import ACL_CALLS, Evaluation, Outcome
@@ -20,20 +19,25 @@ from cannstream.associate.source import LAST_STAMP
 from cannstream.capture.losses import Loss, SliceGone
 from cannstream.capture.records import ACL
 from cannstream.engine import windows
+from cannstream.engine.analysis import Analysis
 from cannstream.engine.capture_reader import Snapshot
 from cannstream.engine.devices import Devices
 from cannstream.engine.event_writer import EventWriter
+from cannstream.engine.range_queue import TableRange
 from cannstream.events.compare import compare
+from cannstream.metrics.progress import Counters
 from cannstream.state.checkpoint import Publishing, Redo
 
 
 class Publisher:
+    """Sends the host's events up to the watermark, revises them, and tells the later stages of both."""
+
     def __init__(
         self,
+        types: frozenset[str],
         writer: EventWriter,
-        panel: AnalyzerRunner,
+        analysis: Analysis,
         devices: Devices,
-        losses: list[Loss],
         snapshot: Snapshot,
         saved: Publishing,
     ) -> None:
@@ -47,40 +51,40 @@ class Publisher:
         self.unsure_until = 0
         # Ranges whose details had no span when they were sent.
         self.suspected_orphans: list[late.Range] = []
-        self._writer, self._panel, self._losses = writer, panel, losses
-        self._devices = devices
-        self._ledger, self._unresolved = saved.ledger(), saved.unresolved
+        self.counters = Counters()
+        self.losses: list[Loss] = []
+        self._types, self._writer, self._analysis, self._devices = types, writer, analysis, devices
+        self._marks, self._unresolved = saved.collective_counts(), saved.unresolved
         self._former: tuple[Snapshot, CollectiveCounts] | None = None
 
     def state(self) -> Publishing:
-        ledger = self._ledger.copy()
-        ledger.thin()
-        marks = [(stamp, dict(counts)) for stamp, counts in zip(ledger.stamps, ledger.counts, strict=True)]
+        self._marks.thin()
+        marks = [(stamp, dict(counts)) for stamp, counts in zip(self._marks.stamps, self._marks.counts, strict=True)]
         return Publishing(self.watermark, self.redo, marks, self._unresolved, self.deleted_until, self.counted_until)
 
     def adopt(self, snapshot: Snapshot) -> Iterator[None]:
         """Move on to a later snapshot, and revise what it changes."""
         yield from self._revise()
-        former, former_ledger = self.snapshot, self._ledger
+        former, former_marks = self.snapshot, self._marks
         if snapshot.changed_names:
             # The caches are about to learn names that the former snapshot lacked.
-            former = replace(former, view=replace(former.view, memory=OperatorCache()))
+            former = replace(former, view=replace(former.view, cache=OperatorCache()))
         ranges = (yield from self._late_ranges(former, snapshot)) if self.watermark else []
-        ledger, shifted_from = yield from self._recount(former, snapshot, ranges)
+        marks, shifted_from = yield from self._recount(former, snapshot, ranges)
         if (flipped := snapshot.view.batches.first_difference(former.view.batches)) < LAST_STAMP:
             self._devices.tasks_changed(flipped, flipped, snapshot.view.clock)
         self._unresolved.forget_names(snapshot.changed_names)
-        self.snapshot, self._ledger, self._former = snapshot, ledger, (former, former_ledger)
+        self.snapshot, self._marks, self._former = snapshot, marks, (former, former_marks)
         self.redo = _with_collectives(ranges, shifted_from, self.watermark)
         yield from self._revise()
 
-    def advance(self, limit: int, *, wait_for_names: bool, scale: int) -> Generator[None, None, bool]:
+    def advance(self, limit: int, *, wait_for_names: bool, scale: int, is_stray: bool) -> Generator[None, None, bool]:
         """Send the next window up to `limit`. Returns False if it was held back for names that may be on their way."""
-        view, after, counts = self.snapshot.view, self.watermark, self._ledger.counts[-1]
+        view, after, counts = self.snapshot.view, self.watermark, self._marks.counts[-1]
 
         def work(after: int, until: int) -> tuple[Evaluation, Outcome, list[int], dict[str, int]]:
             evaluation = Evaluation(view, after, until)
-            outcome = evaluation.outcome(self._writer.types, counts, surplus=after < self.unsure_until)
+            outcome = evaluation.outcome(self._types, counts, surplus=after < self.unsure_until)
             return evaluation, outcome, evaluation.collectives.groups, evaluation.placement.orphans()
 
         if after < self.counted_until:
@@ -93,20 +97,40 @@ class Publisher:
         is_new = after >= self.counted_until
         self._writer.look_ahead(outcome.tables, unsure=after < self.unsure_until)
         for table in outcome.tables.values():
-            yield from self._writer.add(table) if is_new else self._writer.revise(table)
+            yield from self._writer.add(table, is_stray=is_stray) if is_new else self._writer.revise(table)
         yield from self._retract_surplus(outcome)
         if is_new and any(orphans.values()):
             self.suspected_orphans = late.merged([*self.suspected_orphans, (after + 1, until)])
         counts = sequence.number(groups, counts)[1] if groups else counts
         if len(counts) >= sequence.MAX_GROUPS:
-            self._losses.append(Loss("limit", "groups", f"`seq` is kept for {sequence.MAX_GROUPS:,} groups at most."))
-        self._ledger.mark(until, counts)
-        self._ledger.thin()
+            self.losses.append(Loss("limit", "groups", f"`seq` is kept for {sequence.MAX_GROUPS:,} groups at most."))
+        self._marks.mark(until, counts)
+        self._marks.thin()
         self.watermark = until
         if "task" in outcome.tables:
             self._devices.tasks_added(outcome.tables["task"], view.clock)
-        self._panel.ask(lambda analyzer: analyzer.host_events(outcome.tables))
+        self._analysis.host_published(TableRange(after, until, outcome.tables))
         return True
+
+    def retreat(self, stamp: int) -> Iterator[None]:
+        """Take the watermark back from a stray stamp, or every record until then would count as late."""
+        counts = yield from windows.counts_at(self.snapshot, self._marks, stamp, self.deleted_until)
+        self._marks.cut(stamp, counts)
+        self._changed(None, stamp + 1, LAST_STAMP)
+        self.watermark, self.unsure_until = stamp, min(self.unsure_until, stamp)
+
+    def read_again(self, types: frozenset[str], after: int, limit: int) -> Generator[None, None, TableRange]:
+        """The first window of a range that has been sent."""
+        view, counts = self.snapshot.view, Counts()
+        if after < self.deleted_until:
+            detail = "Slices were deleted before they were analyzed, so steps and findings of that time may be missing."
+            self.losses.append(Loss("deleted", "analysis", detail))
+        if "hccl_op" in types:
+            counts = yield from windows.counts_at(self.snapshot, self._marks, after, self.deleted_until)
+        until, tables = windows.first_window(
+            self.snapshot, after, limit, lambda *ends: Evaluation(view, *ends).outcome(types, counts).tables
+        )
+        return TableRange(after, until, tables)
 
     def count_orphans(self, limit: int) -> Iterator[None]:
         """Count the details up to `limit` that still have no span."""
@@ -119,7 +143,7 @@ class Publisher:
                 min(last, limit),
                 lambda *ends: Evaluation(snapshot.view, *ends).placement.orphans(),
             )
-            self._writer.totals.orphans.update(orphans)
+            self.counters.orphans.update(orphans)
             self.suspected_orphans[:1] = [(until + 1, last)] if until < last else []
             yield
 
@@ -130,7 +154,7 @@ class Publisher:
             *self._unresolved.described(old.graphs, new.graphs, self.watermark),
             (0 if new.clock != old.clock else new.batches.first_difference(old.batches), LAST_STAMP),
         ]
-        types = self._writer.types
+        types = self._types
         api_levels = None if "api" in types else (ACL,) if ACL_CALLS in types else ()
         while True:
             lateness = late.Lateness(snapshot.prefix, self.watermark, api_levels)
@@ -149,14 +173,14 @@ class Publisher:
         ranges = late.merged((max(first, 1), min(last, self.watermark)) for first, last in ranges)
         if min([lateness.earliest, *(first for first, _ in ranges)]) <= self.deleted_until:
             detail = "Late records were for a time whose slices had been deleted, so its events may not be final."
-            self._losses.append(Loss("deleted", "revisions", detail))
+            self.losses.append(Loss("deleted", "revisions", detail))
         return ranges
 
     def _recount(
         self, former: Snapshot, snapshot: Snapshot, ranges: list[late.Range]
     ) -> Generator[None, None, tuple[CollectiveCounts, int]]:
-        """The ledger as the new snapshot has it, and the first stamp from which `seq` may differ."""
-        ledger, shifted_from = self._ledger.copy(), LAST_STAMP
+        """The marks as the new snapshot has them, and the first stamp from which `seq` may differ."""
+        marks, shifted_from = self._marks.copy(), LAST_STAMP
 
         def both(after: int, until: int) -> tuple[int, Collectives, Collectives]:
             return (
@@ -168,26 +192,26 @@ class Publisher:
         for first, last in ranges:
             for after, old, new in windows.each_window(snapshot, first - 1, last, both):
                 if old.groups != new.groups or not np.array_equal(old.begins, new.begins):
-                    ledger.shift(new.begins, new.groups, 1)
-                    ledger.shift(old.begins, old.groups, -1)
+                    marks.shift(new.begins, new.groups, 1)
+                    marks.shift(old.begins, old.groups, -1)
                     shifted_from = min(shifted_from, after + 1)
                 yield
-        return ledger, shifted_from
+        return marks, shifted_from
 
     def _revise(self) -> Iterator[None]:
         while self.redo:
             first, last, collectives_only = self.redo[0]
-            types = self._writer.types & {"hccl_op"} if collectives_only else self._writer.types
+            types = self._types & {"hccl_op"} if collectives_only else self._types
             until = (yield from self._revise_window(first - 1, last, types)) if types else last
             self.redo = [*([Redo(until + 1, last, collectives_only)] if until < last else []), *self.redo[1:]]
         self._former = None
 
     def _revise_window(self, after: int, limit: int, types: frozenset[str]) -> Generator[None, None, int]:
         unsure = after < self.unsure_until or self._former is None
-        sides = [(self.snapshot, self._ledger), *([self._former] if self._former else [])]
+        sides = [(self.snapshot, self._marks), *([self._former] if self._former else [])]
         counts: list[Counts] = []
-        for snapshot, ledger in sides:
-            counts.append((yield from windows.counts_at(snapshot, ledger, after, self.deleted_until)))
+        for snapshot, marks in sides:
+            counts.append((yield from windows.counts_at(snapshot, marks, after, self.deleted_until)))
 
         def work(after: int, until: int) -> list[tuple[Evaluation, Outcome, list[int]]]:
             evaluations = [Evaluation(snapshot.view, after, until) for snapshot, _ in sides]
@@ -199,27 +223,29 @@ class Publisher:
         until, results = windows.first_window(self.snapshot, after, limit, work)
         new, old = results[0][1], results[-1][1]
         self._note(results[0][0], new)
-        for (_, ledger), before, (_, _, groups) in zip(sides, counts, results, strict=True):
-            if ledger.at(until) is None:
-                ledger.mark(until, sequence.number(groups, before)[1])
+        for (_, marks), before, (_, _, groups) in zip(sides, counts, results, strict=True):
+            if marks.at(until) is None:
+                marks.mark(until, sequence.number(groups, before)[1])
         del results
-        late_tables = {}
+        if unsure:
+            self._changed(None, after + 1, until)
         for event_type in sorted(new.tables.keys() | old.tables.keys(), reverse=True):
             was, now = old.tables.get(event_type), new.tables.get(event_type)
             added, changed, kept, removed = compare(was, now)
-            if event_type == "task" and (unsure or len(added) or len(changed) or len(removed)):
-                self._devices.tasks_changed(after + 1, until, self.snapshot.view.clock)
+            if len(added) or len(changed) or len(removed):
+                self._changed(event_type, after + 1, until)
             if now:
-                if len(added):
-                    late_tables[event_type] = now[added]
-                    yield from self._writer.add(late_tables[event_type])
+                yield from self._writer.add(now[added])
                 yield from self._writer.revise(now[np.union1d(changed, kept) if unsure else changed])
             if was:
                 yield from self._writer.retract(event_type, was.keys[removed], was.numbers("time_ns")[removed])
         yield from self._retract_surplus(new)
-        if late_tables:
-            self._panel.ask(lambda analyzer: analyzer.late_events(late_tables))
         return until
+
+    def _changed(self, event_type: str | None, first: int, last: int) -> None:
+        self._analysis.host_changed(first, last, event_type)
+        if event_type in ("task", None):
+            self._devices.tasks_changed(first, last, self.snapshot.view.clock)
 
     def _retract_surplus(self, outcome: Outcome) -> Iterator[None]:
         for event_type, (keys, stamps) in outcome.surplus.items():
@@ -230,7 +256,7 @@ class Publisher:
         self._unresolved.note_names(outcome.missing, (window.after + 1, window.until))
         if outcome.outside_nodes:
             self._unresolved.note_kernels(*outcome.outside_nodes, self.snapshot.view.graphs)
-        self._losses += [Loss("limit", subject, detail) for subject, detail in window.limits.items()]
+        self.losses += [Loss("limit", subject, detail) for subject, detail in window.limits.items()]
 
 
 def _with_collectives(ranges: list[late.Range], shifted_from: int, watermark: int) -> list[Redo]:

@@ -18,7 +18,7 @@ from cannstream.events.table import Ints, Table
 MAX_EDGES = 2048
 
 
-class _State(Struct):
+class _SamplerState(Struct):
     steps: bytes
     # Times at which sending stops and starts in turn. All before the first is sent.
     edges: list[int] = []
@@ -30,11 +30,13 @@ class _State(Struct):
 
 
 class StepSampler:
-    def __init__(self, one_in: int, subject: CaptureFacts, saved: bytes | None, saved_steps: bytes | None) -> None:
+    """Chooses one step in every few, before its tasks are sent."""
+
+    def __init__(self, one_in: int, saved: bytes | None, saved_steps: bytes | None) -> None:
         """`saved_steps` lets sampling that is turned on in the middle of a capture count as its `step` events do."""
         self._one_in = one_in
-        self._state = msgpack.decode(saved, type=_State) if saved else _State(saved_steps or b"")
-        self._steps = Steps(subject, self._state.steps)
+        self._state = msgpack.decode(saved, type=_SamplerState) if saved else _SamplerState(saved_steps or b"")
+        self._steps = Steps(CaptureFacts(), self._state.steps)
 
     def state(self) -> bytes:
         self._state.steps = self._steps.state()
@@ -46,13 +48,13 @@ class StepSampler:
         if not (tasks := tasks[int(tasks.measures["stamp"].searchsorted(state.stamp, "right")) :]):
             return
         self._send_from(0, state.sending)
-        for said in self._steps.host_events({"task": tasks}):
-            step = said.fields
+        for output in self._steps.host_events({"task": tasks}):
+            step = output.fields
             if "index" in step:
                 state.sending = self._is_chosen(step["index"] + 1)
                 self._send_from(step["time_ns"], self._is_chosen(step["index"]))
                 self._send_from(step["end_ns"], state.sending)
-            elif not said.is_revision:
+            elif not output.is_revision:
                 state.sending = True
                 self._send_from(step["time_ns"], True)
         # A step is known by its opening launches, and the window may end among them.

@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from cannstream.engine.capture_reader import Snapshot
 from cannstream.events.table import Table
 
 _MAX_RECENT = 100_000
-_MAX_RECALLED = 200_000
+_MAX_OLDER = 200_000
 _MAX_ABSENT = 100_000
 _MAX_RANGES = 32
 _QUEUE_NS = 10**9
@@ -24,12 +25,26 @@ _QUEUE_NS = 10**9
 _NEARBY_NS = 10**7
 
 
+class Published(NamedTuple):
+    """The host's side, as runs are linked to it."""
+
+    snapshot: Snapshot
+    watermark: int
+    # The first and last stamp of each stream's track records.
+    extents: Mapping[int, late.Range]
+
+
 class TaskLookup:
+    """Finds a run's task however long ago that was sent, in bounded memory."""
+
     def __init__(self, *, with_batches: bool) -> None:
         self._with_batches = with_batches
+        self.clear()
+
+    def clear(self) -> None:
         self._recent: deque[Tasks] = deque()
         self._recent_count = 0
-        self._recalled: list[Tasks] = []
+        self._older: list[Tasks] = []
         # Track records that give no task, or were looked for in vain, by device.
         self._absent: set[tuple[int, int]] = set()
 
@@ -47,29 +62,24 @@ class TaskLookup:
 
         self._recent = deque(filter(is_clear, self._recent))
         self._recent_count = sum(map(len, self._recent))
-        self._recalled = list(filter(is_clear, self._recalled))
-        self.look_again()
+        self._older = list(filter(is_clear, self._older))
+        self.forget_absent()
 
-    def look_again(self) -> None:
+    def forget_absent(self) -> None:
         """Tasks that were looked for in vain may be there now."""
         self._absent.clear()
 
     def link(
-        self,
-        snapshot: Snapshot,
-        device: int,
-        wanted: Ints,
-        started: Ints,
-        extents: Mapping[int, late.Range],
-        latest: int,
+        self, published: Published, device: int, wanted: Ints, started: Ints, latest: int
     ) -> Generator[None, None, tuple[Tasks, Ints]]:
         """Tasks, and each run's row among them. No task after the stamp `latest` is looked for."""
+        snapshot, extents = published.snapshot, published.extents
         tick_ns = snapshot.view.traits.tick_ns
         since = int(started.min()) - int(_QUEUE_NS / tick_ns)
-        if sum(map(len, self._recalled)) > _MAX_RECALLED or len(self._absent) > _MAX_ABSENT:
-            self._recalled, self._absent = [], set()
+        if sum(map(len, self._older)) > _MAX_OLDER or len(self._absent) > _MAX_ABSENT:
+            self._older, self._absent = [], set()
         recent = [tasks for tasks in self._recent if tasks.stamps[-1] >= since and tasks.stamps[0] <= latest]
-        tasks = _of_device([*self._recalled, *recent], device)
+        tasks = _of_device([*self._older, *recent], device)
         rows, has_record = tasks.find(wanted, started)
         missing = np.unique(wanted[~has_record] >> 16)
         missing = missing[np.array([(device, record) not in self._absent for record in missing.tolist()], bool)]
@@ -86,9 +96,9 @@ class TaskLookup:
                 if found and len(
                     own := np.flatnonzero(np.isin(found.slots >> 16, missing) & (found.devices == device))
                 ):
-                    self._recalled.append(found.take(own))
+                    self._older.append(found.take(own))
                 yield
-        tasks = _of_device([*self._recalled, *recent], device)
+        tasks = _of_device([*self._older, *recent], device)
         rows, has_record = tasks.find(wanted, started)
         self._absent.update((device, record) for record in np.unique(wanted[~has_record] >> 16).tolist())
         return tasks, rows

@@ -42,12 +42,12 @@ def each_window(snapshot: Snapshot, after: int, limit: int, work: Callable[[int,
 
 
 def counts_at(
-    snapshot: Snapshot, ledger: CollectiveCounts, stamp: int, deleted_until: int
+    snapshot: Snapshot, marks: CollectiveCounts, stamp: int, deleted_until: int
 ) -> Generator[None, None, Counts]:
     """Each group's collectives up to a stamp, counted from the nearest mark across records that are still on disk."""
-    if (counts := ledger.at(stamp)) is not None:
+    if (counts := marks.at(stamp)) is not None:
         return counts
-    earlier, later = ledger.around(stamp)
+    earlier, later = marks.around(stamp)
     backwards = deleted_until <= stamp and (earlier < deleted_until or later - stamp < stamp - earlier)
     between: Counts = Counter()
     for groups in each_window(
@@ -57,7 +57,7 @@ def counts_at(
     ):
         between.update(groups)
         yield
-    mark = ledger.at(later if backwards else earlier) or Counter()
+    mark = marks.at(later if backwards else earlier) or Counter()
     counts = bounded(mark - between if backwards else mark + between)
-    ledger.mark(stamp, counts)
+    marks.mark(stamp, counts)
     return counts

@@ -4,7 +4,7 @@ A job repeats the same operators, so most of an event is the same as in thousand
 `EventTemplate`, built and encoded once. What differs between events is a `Slot` in it, filled from a column.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, compress
 from typing import Any, Generic, TypeVar, cast
@@ -132,6 +132,28 @@ class Table:
         columns = {name: column[rows] for name, column in self.columns.items()}
         measures = {name: measure[rows] for name, measure in self.measures.items()}
         return Table(self.type, self.keys[rows], self.templates[rows], columns, measures)
+
+    def where(self, wanted: NDArray[np.bool_]) -> "Table":
+        return self if wanted.all() else self[np.flatnonzero(wanted)]
+
+    def only(self, names: Container[str]) -> "Table":
+        """With these columns and measures, and no keys."""
+        columns = {name: column for name, column in self.columns.items() if name in names}
+        measures = {name: measure for name, measure in self.measures.items() if name in names}
+        return Table(self.type, np.empty(len(self), "V0"), self.templates, columns, measures)
+
+    @staticmethod
+    def join(parts: "Sequence[Table]") -> "Table":
+        def joined(columns: list[Any]) -> Any:
+            return Choice.join(columns) if isinstance(columns[0], Choice) else np.concatenate(columns)
+
+        first, *others = parts
+        if not others:
+            return first
+        columns = {name: joined([part.columns[name] for part in parts]) for name in first.columns}
+        measures = {name: joined([part.measures[name] for part in parts]) for name in first.measures}
+        keys, templates = joined([part.keys for part in parts]), joined([part.templates for part in parts])
+        return Table(first.type, keys, templates, columns, measures)
 
     def numbers(self, name: str) -> Ints:
         column = self.columns[name]

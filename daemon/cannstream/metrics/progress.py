@@ -1,12 +1,13 @@
-"""The figures that the pipeline keeps about its own work, for metrics and summaries to read."""
+"""The figures that the daemon keeps about its own work, for metrics and summaries to read."""
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Self
 
 
-@dataclass(slots=True)
-class Totals:
-    """Counts since this process started, over all captures. Every key comes from a fixed, small set."""
+@dataclass
+class Counters:
+    """Each stage counts in its own, and its owner takes the counts over. Every key comes from a fixed, small set."""
 
     # By record tag, such as `task_track`.
     records: Counter[str] = field(default_factory=Counter)
@@ -24,6 +25,15 @@ class Totals:
     # Times that a capture or folder could not be read, and that a checkpoint could not be loaded or saved.
     capture_errors: int = 0
     checkpoint_errors: int = 0
+
+    def take(self, *others: "Counters") -> Self:
+        """Add the others' counts, and leave them at zero."""
+        for other in others:
+            for name, value in vars(other).items():
+                if value:
+                    setattr(self, name, getattr(self, name) + value)
+                    setattr(other, name, type(value)())
+        return self
 
 
 @dataclass(slots=True)

@@ -1,6 +1,6 @@
 """The daemon's metrics, built at scrape time so that nothing stale lingers.
 
-The pipeline calls in from the event loop's thread, and scrapes come from others.
+The engine calls in from the event loop's thread, and scrapes come from others.
 """
 
 import threading
@@ -21,7 +21,7 @@ from cannstream.metrics import catalog
 from cannstream.metrics.catalog import Spec, check_label_name
 from cannstream.metrics.devices import Timeline
 from cannstream.metrics.health import Health, SinkFigures
-from cannstream.metrics.progress import Backlog, Totals
+from cannstream.metrics.progress import Backlog, Counters
 from cannstream.metrics.tally import OTHER, Key, label_value
 from cannstream.metrics.workload import STEP_BUCKETS, Workload
 
@@ -52,8 +52,8 @@ class CaptureMetrics:
         # Its own, or `other` while too many captures have series.
         self.shown = shown
         self.workload = workload
-        # Whether each finding is open, by its rule and what tells it from the rule's others.
-        self.findings: dict[tuple[str, object], bool] = {}
+        # Each finding's rule and whether it is open, by the end of its id.
+        self.findings: dict[str, tuple[str, bool]] = {}
         self._timelines: dict[int, Timeline] = {}
 
     def observe(self, table: Table) -> None:
@@ -63,21 +63,20 @@ class CaptureMetrics:
         elif len(table):
             self.workload.observe_runs(table, self._timelines)
 
-    def hear(self, event_type: str, fields: Fields, *, is_revision: bool) -> None:
-        """Count what an analyzer has said."""
+    def observe_output(self, event_type: str, suffix: str, fields: Fields, *, is_revision: bool) -> None:
         if event_type == "step" and "duration_ns" in fields and not is_revision:
             self.workload.observe_step(fields["duration_ns"])
         elif event_type == "finding" and "rule" in fields:
-            evidence = fields.get("evidence", {})
-            about = (fields.get("device_id"), fields.get("group"), evidence.get("op_type"), evidence.get("transport"))
-            self.findings[fields["rule"], about] = fields.get("state") == "open"
+            self.findings[suffix] = (fields["rule"], fields.get("state") == "open")
+        elif event_type == "finding" and suffix in self.findings:
+            self.findings[suffix] = (self.findings[suffix][0], False)
 
 
 class Metrics(Collector):
-    def __init__(self, totals: Totals, sink_stats: SinkFigures, labels: dict[str, str]) -> None:
+    def __init__(self, counters: Counters, sink_stats: SinkFigures, labels: dict[str, str]) -> None:
         for name in labels:
             check_label_name(name)
-        self._totals = totals
+        self._counters = counters
         self._sink_stats = sink_stats
         self._labels = {name: value.encode(errors="backslashreplace").decode() for name, value in labels.items()}
         self._version = version("cannstream")
@@ -170,7 +169,7 @@ class Metrics(Collector):
             findings: Counter[tuple[Owner, str]] = Counter()
             for capture in self._captures.values():
                 backlogs[capture.shown].append(capture.backlog)
-                for (rule, _), is_open in capture.findings.copy().items():
+                for rule, is_open in capture.findings.copy().values():
                     findings[capture.shown, rule] += is_open
         for (owner, rule), count in findings.items():
             yield owner, (catalog.FINDINGS, (rule,), count)
@@ -181,24 +180,24 @@ class Metrics(Collector):
                 yield owner, sample
 
     def _daemon_samples(self) -> Iterator[Sample]:
-        totals, sink = self._totals, self._sink_stats
+        counters, sink = self._counters, self._sink_stats
         for spec, counts, always in (
             (catalog.CAPTURES, self.count_captures(), CAPTURE_STATES),
-            (catalog.RECORDS, totals.records, ()),
-            (catalog.ORPHANS, totals.orphans, ()),
-            (catalog.EVENTS, totals.events, EVENT_TYPES),
-            (catalog.REVISIONS, totals.revisions, EVENT_TYPES),
-            (catalog.RETRACTIONS, totals.retractions, EVENT_TYPES),
-            (catalog.LOSSES, totals.losses, LOSS_REASONS),
-            (catalog.LOST_BYTES, totals.lost_bytes, LOSS_REASONS),
+            (catalog.RECORDS, counters.records, ()),
+            (catalog.ORPHANS, counters.orphans, ()),
+            (catalog.EVENTS, counters.events, EVENT_TYPES),
+            (catalog.REVISIONS, counters.revisions, EVENT_TYPES),
+            (catalog.RETRACTIONS, counters.retractions, EVENT_TYPES),
+            (catalog.LOSSES, counters.losses, LOSS_REASONS),
+            (catalog.LOST_BYTES, counters.lost_bytes, LOSS_REASONS),
         ):
             # A series that starts at 0 lets increase() see its first step. `dict.copy` is atomic.
             for key, count in (dict.fromkeys(always, 0) | dict.copy(counts)).items():
                 yield spec, (key,), count
-        yield catalog.READ_BYTES, (), totals.bytes_read
-        yield catalog.UNKNOWN_FILES, (), totals.unknown_files
-        yield catalog.CAPTURE_ERRORS, (), totals.capture_errors
-        yield catalog.CHECKPOINT_ERRORS, (), totals.checkpoint_errors
+        yield catalog.READ_BYTES, (), counters.bytes_read
+        yield catalog.UNKNOWN_FILES, (), counters.unknown_files
+        yield catalog.CAPTURE_ERRORS, (), counters.capture_errors
+        yield catalog.CHECKPOINT_ERRORS, (), counters.checkpoint_errors
         yield catalog.SINK_UP, (), sink.problem is None
         yield catalog.SINK_EVENTS, (), sink.events
         yield catalog.SINK_BYTES, (), sink.bytes

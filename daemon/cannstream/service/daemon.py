@@ -8,7 +8,7 @@ from contextlib import suppress
 from cannstream.capture.discovery import Finder, outermost
 from cannstream.engine.event_writer import Delivery
 from cannstream.engine.options import EventOptions
-from cannstream.metrics.progress import HealthState, Totals
+from cannstream.metrics.progress import Counters, HealthState
 from cannstream.metrics.registry import Metrics
 from cannstream.service import allocation
 from cannstream.service.assignment import Assignment
@@ -46,10 +46,10 @@ class Daemon:
     ) -> None:
         self._options, self._sink, self._state, self._time = options, sink, state, time
         self._assignment = assignment = assignment or Assignment()
-        self.totals, self.health_state = Totals(), HealthState()
-        self.metrics = Metrics(self.totals, sink.stats, events.labels)
-        self._saver = CheckpointSaver(state, sink, self.totals)
-        delivery = Delivery(events, sink, self.totals, state.revisions(time))
+        self.counters, self.health_state = Counters(), HealthState()
+        self.metrics = Metrics(self.counters, sink.stats, events.labels)
+        self._saver = CheckpointSaver(state, sink)
+        self._delivery = delivery = Delivery(events, sink, state.revisions(time))
         self.watchlist = Watchlist(options, delivery, self.metrics, self._saver, state.keys(), assignment, time)
         self._finders = [Finder(root) for root in outermost(options.watch)]
         self._searching: Iterator[None] | None = None
@@ -74,6 +74,7 @@ class Daemon:
             return await self._drain()
         finally:
             stopping.cancel()
+            self._take_counters()
             if self._saving:
                 self._saving.cancel()
             await self._sink.close()
@@ -101,6 +102,10 @@ class Daemon:
         if housekeeping_is_due:
             self._next_housekeeping = now + _HOUSEKEEPING_SECONDS - now % _HOUSEKEEPING_SECONDS
             self._do_housekeeping()
+        self._take_counters()
+
+    def _take_counters(self) -> None:
+        self.counters.take(self.watchlist.take_counters(), self._saver.counters, self._delivery.drops)
 
     def _do_housekeeping(self) -> None:
         self.watchlist.update_metrics()

@@ -7,7 +7,8 @@ the capture's id, which does not depend on inodes, and has both events retracted
 import logging
 import math
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from cannstream.capture.info import CaptureInfo
@@ -15,6 +16,7 @@ from cannstream.capture.losses import GONE_BEFORE_ITS_END
 from cannstream.engine.event_writer import Delivery, EventWriter
 from cannstream.engine.lifecycle import CaptureLifecycle
 from cannstream.errors import describe
+from cannstream.metrics.progress import Counters
 from cannstream.service.assignment import Assignment
 from cannstream.service.isolation import isolated
 from cannstream.state.checkpoint import Checkpoint
@@ -35,6 +37,7 @@ class MissingCaptures:
         self._delivery, self._saver, self._assignment = delivery, saver, assignment
         # When to forget each checkpoint. Those at infinity wait for a change in which folders cannot be read.
         self.deadlines = dict.fromkeys(keys, math.inf)
+        self.counters = Counters()
         self._unreadable: set[Path] | None = None
 
     def sweep(self, now: float, present: Collection[str | None], unreadable: set[Path]) -> None:
@@ -58,7 +61,8 @@ class MissingCaptures:
         """If this capture was reported gone, retract that, and give the checkpoint that has it read again."""
         if not (tombstone := self._saver.latest(tombstone_key(capture_id))):
             return None
-        self._lifecycle(tombstone).withdraw_disappearance(tombstone.reading.clock)
+        with self._lifecycle(tombstone) as lifecycle:
+            lifecycle.withdraw_disappearance(tombstone.reading.clock)
         # In this order, so that a crash between the two leaves the tombstone, and the retractions are sent again.
         self._saver.offer(key, saved := tombstone.rewound(info))
         self._saver.offer(tombstone_key(capture_id), None)
@@ -67,15 +71,19 @@ class MissingCaptures:
     def _report_lost(self, saved: Checkpoint) -> None:
         if "began" in saved.announced and "ended" not in saved.announced and self._assignment.claim(saved.capture_id):
             self._saver.save_tombstone(saved)
-            lifecycle, clock = self._lifecycle(saved), saved.reading.clock
-            lifecycle.lost(GONE_BEFORE_ITS_END, clock)
-            lifecycle.ended(clock.at(saved.publishing.watermark or clock.anchor_stamp), clean=False)
+            clock = saved.reading.clock
+            with self._lifecycle(saved) as lifecycle:
+                lifecycle.lost(GONE_BEFORE_ITS_END, clock)
+                lifecycle.ended(clock.at(saved.publishing.watermark or clock.anchor_stamp), clean=False)
 
-    def _lifecycle(self, saved: Checkpoint) -> CaptureLifecycle:
-        return CaptureLifecycle(EventWriter(self._delivery, saved, None), saved.capture_id, saved.name, saved.announced)
+    @contextmanager
+    def _lifecycle(self, saved: Checkpoint) -> Iterator[CaptureLifecycle]:
+        writer = EventWriter(self._delivery, saved)
+        yield (lifecycle := CaptureLifecycle(writer, saved.capture_id, saved.name, saved.announced))
+        self.counters.take(writer.counters, lifecycle.counters)
 
     def _log_failure(self, key: str, error: Exception) -> None:
-        self._delivery.totals.checkpoint_errors += 1
+        self.counters.checkpoint_errors += 1
         log.error("cannot forget checkpoint %s before the next start: %s", key, describe(error), exc_info=error)
 
 

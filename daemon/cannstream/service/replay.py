@@ -13,7 +13,7 @@ from cannstream.engine.engine import Engine
 from cannstream.engine.event_writer import Delivery
 from cannstream.engine.options import EventOptions
 from cannstream.errors import CommandError, describe
-from cannstream.metrics.progress import Totals
+from cannstream.metrics.progress import Counters
 from cannstream.service import allocation
 from cannstream.service.isolation import isolated
 from cannstream.service.ownership import identified
@@ -29,17 +29,17 @@ _TURN_SECONDS = 0.01
 
 
 async def replay(
-    paths: Sequence[Path], options: EventOptions, sink: Sink, totals: Totals, on_progress: Callable[[float], None]
+    paths: Sequence[Path], options: EventOptions, sink: Sink, counters: Counters, on_progress: Callable[[float], None]
 ) -> None:
     locations, failures = search(paths)
-    complain(failures + await send(locations, options, sink, totals, on_progress), totals)
+    complain(failures + await send(locations, options, sink, counters, on_progress), counters)
 
 
 async def send(
     locations: Sequence[Location],
     options: EventOptions,
     sink: Sink,
-    totals: Totals,
+    counters: Counters,
     on_progress: Callable[[float], None],
     time: TimeSource = SYSTEM_TIME,
 ) -> list[str]:
@@ -50,13 +50,13 @@ async def send(
         log.debug("reading %s failed", location.path, exc_info=error)
         failures.append(f"cannot read {location.path}: {describe(error)}")
 
-    delivery = Delivery(options, sink, totals, Revisions(time=time))
+    delivery = Delivery(options, sink, Revisions(time=time))
     allocation.tune()
     await sink.start()
     try:
         for number, location in enumerate(locations):
             with isolated(location, note_failure):
-                for fraction in replay_capture(location, delivery):
+                for fraction in replay_capture(location, delivery, counters):
                     if not sink.full and time.monotonic() < next_pause:
                         continue
                     next_pause = time.monotonic() + _TURN_SECONDS
@@ -65,19 +65,20 @@ async def send(
             on_progress((number + 1) / len(locations))
         await unless_stalled(sink.flush, sink, time)
     finally:
+        counters.take(delivery.drops)
         await sink.close()
     return failures
 
 
-def complain(failures: Sequence[str], totals: Totals) -> None:
-    totals.capture_errors += len(failures)
+def complain(failures: Sequence[str], counters: Counters) -> None:
+    counters.capture_errors += len(failures)
     for failure in failures[:-1]:
         log.error("%s", failure)
     if failures:
         raise CommandError(failures[-1])
 
 
-def replay_capture(location: Location, delivery: Delivery) -> Iterator[float]:
+def replay_capture(location: Location, delivery: Delivery, counters: Counters) -> Iterator[float]:
     """Yields how much of the capture is done, wherever the caller may wait."""
     with location.open_host() as host:
         info = read_info(host)
@@ -87,18 +88,18 @@ def replay_capture(location: Location, delivery: Delivery) -> Iterator[float]:
         clock = read_clock(host, info)
         info, labels = identified(location, info, delivery.options)
         first = replace(Checkpoint.first(location.name, info, clock), labels=labels)
-        with host.enter("data") as data:
-            engine = Engine(data, info, delivery, first, window_scale=2)
-            with closing(engine):
-                for steps in (engine.start(), engine.read(0, finished=True), engine.catch_up(clock)):
-                    yield from (0.0 for _ in steps)
-                size, done, watermark = engine.backlog_bytes() or 1, 0.0, 0
-                for _ in engine.send_all(engine.files.newest_stamp):
-                    if watermark != engine.watermark:
-                        done, watermark = 1 - engine.backlog_bytes() / size, engine.watermark
-                    yield done
-                engine.end(read_end_ns(host))
-                yield 1.0
+        with host.enter("data") as data, closing(Engine(data, info, delivery, first, window_scale=2)) as engine:
+            for steps in (engine.start(), engine.read(0, finished=True), engine.catch_up(clock)):
+                yield from (0.0 for _ in steps)
+            size, done, watermark = engine.backlog_bytes() or 1, 0.0, 0
+            for _ in engine.send_all():
+                if watermark != engine.watermark:
+                    done, watermark = 1 - engine.backlog_bytes() / size, engine.watermark
+                    counters.take(engine.take_counters())
+                yield done
+            engine.end(read_end_ns(host))
+            counters.take(engine.take_counters())
+            yield 1.0
 
 
 def search(paths: Sequence[Path]) -> tuple[list[Location], list[str]]:

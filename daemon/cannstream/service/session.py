@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 from cannstream.capture.folder import Folder, Version
@@ -59,6 +60,7 @@ class Session:
         options: DaemonOptions,
         semaphore: FairSemaphore,
         time: TimeSource,
+        journals: Path,
     ) -> None:
         self._controls = _control_versions(host)
         self._info, self._sink, self._metrics, self._options = info, delivery.sink, metrics, options
@@ -66,7 +68,8 @@ class Session:
         self._policy = WatermarkPolicy(options.settle_ms / 1000, info.tick_ns)
         with ExitStack() as stack:
             self._host, self._data = (stack.enter_context(host.enter(name)) for name in (".", "data"))
-            self.engine = stack.enter_context(closing(Engine(self._data, info, delivery, saved, metrics)))
+            self.engine = Engine(self._data, info, delivery, saved, metrics, journals=journals)
+            stack.callback(self.engine.close)
             self._resources = stack.pop_all()
         self.due = self.last_served = self._opened = self._last_arrival = time.monotonic()
         # It stops by itself: with a `suspension`, or because its folder was replaced or deleted.
@@ -155,7 +158,7 @@ class Session:
         # The turn ends here, so that the watchlist can note the deletion before any event tells of it.
         yield 0
         if self._end_ns is None:
-            self.engine.files.losses.append(GONE_BEFORE_ITS_END)
+            self.engine.lifecycle.lost(GONE_BEFORE_ITS_END, self._clock)
         yield from self._finish(None)
 
     def _publish_and_read(self, now: float) -> Iterator[float | None]:
@@ -167,15 +170,15 @@ class Session:
         yield from engine.catch_up(self._clock)
         more_tasks = yield from self._advance_watermark(now, newest)
         host_is_done = engine.watermark >= newest and self.quiet_seconds > _HOST_QUIET_SECONDS
-        more_runs = yield from engine.send_runs(flush=host_is_done)
+        more_to_follow = yield from engine.follow_watermark(flush=host_is_done)
         yield from self._run_timers(now)
         self._caught_up = engine.watermark >= newest and not had_news
-        if self._caught_up and not more_runs and self.quiet_seconds > 2 * PATIENCE_SECONDS:
+        if self._caught_up and not more_to_follow and self.quiet_seconds > 2 * PATIENCE_SECONDS:
             yield from self._back_off()
         else:
-            yield None if more_tasks or more_runs else self._pause()
+            yield None if more_tasks or more_to_follow else self._pause()
             yield from self._read()
-        if engine.files.dictionaries.bookmarks != names_before:
+        if engine.files.dictionaries.bookmarks != names_before or self._awaits_names_until > newest:
             self._awaits_names_until = 0
 
     def _advance_watermark(self, now: float, newest: int) -> Generator[None, None, bool]:
@@ -207,7 +210,7 @@ class Session:
         """With all sent, only poll for more and send heartbeats, until anything changes."""
         if not self.backed_off:
             self.backed_off = True
-            self.engine.rest()
+            self.engine.drop_caches()
         until, host_written = self._time.monotonic() + _FULL_PASS_SECONDS, self._host.status().st_mtime_ns
         # A marker that has only just come may not have been seen yet.
         if abs(self._time.file_age(host_written)) < _FULL_PASS_SECONDS:
@@ -266,9 +269,8 @@ class Session:
         self._reading, self._finished = None, over
         yield from self._read()
         self._finished = False
-        newest = engine.files.newest_stamp
         yield from engine.catch_up(self._clock)
-        yield from engine.send_all(newest)
+        yield from engine.send_all()
         self._policy.advanced_to(engine.watermark)
         if over:
             engine.end(self._end_ns)

@@ -23,6 +23,7 @@ from cannstream.capture.losses import Rewritten
 from cannstream.capture.slices import signature
 from cannstream.engine.event_writer import Delivery
 from cannstream.errors import describe
+from cannstream.metrics.progress import Counters
 from cannstream.metrics.registry import Metrics
 from cannstream.service.assignment import Assignment
 from cannstream.service.isolation import isolated
@@ -92,6 +93,7 @@ class Watchlist:
         self._missing = MissingCaptures(saved_keys if assignment.leads else [], delivery, saver, assignment)
         self._polls: list[tuple[float, int, WatchedCapture]] = []
         self._serial, self._semaphore = count(), FairSemaphore()
+        self._counters = Counters()
         self._expiring: dict[str, float] = {}
 
     @property
@@ -102,6 +104,9 @@ class Watchlist:
         """Any thread may ask."""
         states = Counter(capture.state for capture in list(self._captures.values()) if capture.mine)
         return states + Counter(unreadable=len(self._unreadable) * self._assignment.leads)
+
+    def take_counters(self) -> Counters:
+        return Counters().take(self._counters, self._missing.counters)
 
     def found(self, location: Location) -> None:
         """A capture is there, and its folder is new or has changed."""
@@ -125,7 +130,7 @@ class Watchlist:
     def searched(self, unreadable: dict[Location, str]) -> None:
         """All that a search saw has been passed to `found` and `gone`. It could not read these folders."""
         for location, why in unreadable.items() - self._unreadable.items() if self._assignment.leads else ():
-            self._delivery.totals.capture_errors += 1
+            self._counters.capture_errors += 1
             log.error("cannot read %s: %s; the other folders go on", location.path, why)
         self._unreadable, now = unreadable, self._time.monotonic()
         if self._missing.deadlines and self.next_poll > now - 1:
@@ -167,6 +172,7 @@ class Watchlist:
                 self._checkpoint_and_close(capture)
             elif self._time.monotonic() >= capture.saved_at + CHECKPOINT_SECONDS:
                 self._checkpoint(capture)
+            self._counters.take(session.engine.take_counters())
 
     def update_metrics(self) -> None:
         now = self._time.monotonic()
@@ -223,8 +229,9 @@ class Watchlist:
             saved = replace(saved or Checkpoint.first(location.name, info, read_clock(host, info)), labels=labels)
             self._expiring[capture.capture_id] = now + self._options.metrics_expiry_seconds
             metrics = self._metrics.open_capture(capture.capture_id, saved.name, labels)
+            journals = self._saver.journals(capture.key)
             self.sessions[capture] = Session(
-                host, info, saved, self._delivery, metrics, self._options, self._semaphore, self._time
+                host, info, saved, self._delivery, metrics, self._options, self._semaphore, self._time, journals
             )
             capture.saved_at, capture.saved_progress = now, None
             if capture.problem is None:
@@ -277,7 +284,9 @@ class Watchlist:
 
     def _close(self, capture: WatchedCapture, state: str, poll_seconds: float) -> None:
         with isolated(capture, self._log_failure):
-            self.sessions.pop(capture).close()
+            session = self.sessions.pop(capture)
+            self._counters.take(session.engine.take_counters())
+            session.close()
         capture.saved_progress = None
         self._expiring[capture.capture_id] = self._time.monotonic() + self._options.metrics_expiry_seconds
         self._set_state(capture, state)
@@ -310,7 +319,7 @@ class Watchlist:
     def _log_failure(self, capture: WatchedCapture, error: Exception) -> None:
         if capture.mine and capture.problem != (problem := describe(error)):
             capture.problem = problem
-            self._delivery.totals.capture_errors += 1
+            self._counters.capture_errors += 1
             trace = None if isinstance(error, OSError | CaptureError) else error
             log.error("cannot read %s: %s; the other captures go on", capture.location.path, problem, exc_info=trace)
 

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry
 
 from cannstream.engine.options import EventOptions
 from cannstream.metrics.health import Health
-from cannstream.metrics.progress import Totals
+from cannstream.metrics.progress import Counters
 from cannstream.service import replay as replaying
 from cannstream.service.assignment import Assignment, CaptureAssigner
 from cannstream.service.daemon import Daemon
@@ -32,13 +32,13 @@ def run(
     *,
     state: StateFolder,
     listening: Callable[[CollectorRegistry, Health], AbstractContextManager[None]],
-) -> Totals:
+) -> Counters:
     assignments, scrapes = [Pipe() for _ in range(count)], [Pipe() for _ in range(count)]
 
     async def work(number: int, report: Report, stop: asyncio.Event) -> None:
         state.write_as_worker(number)
         daemon = Daemon(options, events, sink, state=state, assignment=Assignment(number, assignments[number][1]))
-        report.totals, report.health_state = daemon.totals, daemon.health_state
+        report.counters, report.health_state = daemon.counters, daemon.health_state
         in_background(answer_requests, scrapes[number][1], lambda: list(daemon.metrics.collect()))
         await daemon.run(stop)
 
@@ -50,7 +50,7 @@ def run(
             in_background(metrics.receive, number)
         with listening(metrics.registry, health):
             pool.run(options.drain_seconds + _CLOSING_SECONDS, endless=True)
-        return pool.add_up(Totals())
+        return pool.add_up(Counters())
 
 
 def replay(
@@ -59,7 +59,7 @@ def replay(
     events: EventOptions,
     sink: Sink,
     *,
-    totals: Totals,
+    counters: Counters,
     progress: AbstractContextManager[Callable[[float], None]],
 ) -> bool:
     """Returns whether it came to the end without being stopped."""
@@ -70,7 +70,7 @@ def replay(
         def note(done: float) -> None:
             report.done = done
 
-        sending = asyncio.create_task(replaying.send(locations[number::count], events, sink, report.totals, note))
+        sending = asyncio.create_task(replaying.send(locations[number::count], events, sink, report.counters, note))
         stopping = asyncio.create_task(stop.wait())
         stopping.add_done_callback(lambda _: sending.cancel())
         with suppress(asyncio.CancelledError):
@@ -79,10 +79,10 @@ def replay(
     with WorkerPool(count, sink, work) as pool, progress as on_progress:
 
         def on_news() -> None:
-            pool.add_up(totals)
+            pool.add_up(counters)
             on_progress(sum(report.done for report in pool.reports) / count)
 
         pool.run(_CLOSING_SECONDS, endless=False, on_news=on_news)
     if pool.stopped_at is None:
-        replaying.complain([*failures, *(line for report in pool.reports for line in report.failures)], totals)
+        replaying.complain([*failures, *(line for report in pool.reports for line in report.failures)], counters)
     return pool.stopped_at is None

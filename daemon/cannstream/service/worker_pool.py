@@ -17,7 +17,7 @@ from typing import Self
 import uvloop
 
 from cannstream.errors import CommandError
-from cannstream.metrics.progress import HealthState, Totals
+from cannstream.metrics.progress import Counters, HealthState
 from cannstream.sinks.base import Sink, SinkError
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _PR_SET_PDEATHSIG = 1
 class Report:
     """What a worker tells the parent, a few times a second and at its end."""
 
-    totals: Totals = field(default_factory=Totals)
+    counters: Counters = field(default_factory=Counters)
     health_state: HealthState = field(default_factory=HealthState)
     sink_problem: str | None = None
     sent_at: float = field(default_factory=time.monotonic)
@@ -126,11 +126,11 @@ class WorkerPool:
         if failure:
             raise CommandError(failure)
 
-    def add_up(self, totals: Totals) -> Totals:
-        """Set `totals` to the sum of the workers'."""
-        for name in (each.name for each in fields(Totals)):
-            setattr(totals, name, sum((getattr(r.totals, name) for r in self.reports), getattr(Totals(), name)))
-        return totals
+    def add_up(self, counters: Counters) -> Counters:
+        """Set `counters` to the sum of the workers'."""
+        for name in (each.name for each in fields(Counters)):
+            setattr(counters, name, sum((getattr(r.counters, name) for r in self.reports), getattr(Counters(), name)))
+        return counters
 
     def _stop(self) -> None:
         if self.stopped_at is None:

@@ -22,6 +22,7 @@ from cannstream.capture.edges import OpenEdges
 from cannstream.capture.follow import Cursor
 from cannstream.capture.index import Block
 from cannstream.capture.info import CaptureInfo, Clock
+from cannstream.capture.outliers import NewestStamps
 from cannstream.capture.slices import is_dictionary, is_stream
 from cannstream.capture.stream import BLOCK_BYTES
 
@@ -44,6 +45,8 @@ class Redo(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Reading:
+    """How far the host's files were read, and what was learnt of them that is not tied to a time."""
+
     clock: Clock
     streams: dict[str, tuple[Cursor, list[tuple[Block, OpenEdges]]]] = field(default_factory=dict)
     bookmarks: dict[str, Bookmark] = field(default_factory=dict)
@@ -52,10 +55,13 @@ class Reading:
     lasting_streams: list[int] = field(default_factory=list)
     # The first and last stamp of each stream's track records.
     extents: dict[int, tuple[int, int]] = field(default_factory=dict)
+    newest: NewestStamps = field(default_factory=NewestStamps)
 
 
 @dataclass(frozen=True, slots=True)
 class DeviceState:
+    """How far one device's log was read and sent. `Device` explains the fields."""
+
     clock: Clock
     streams: dict[str, tuple[Cursor, list[tuple[Block, OpenEdges]]]] = field(default_factory=dict)
     sent: int = 0
@@ -65,9 +71,38 @@ class DeviceState:
     expanded: bool = False
     last_tasks: dict[int, int] = field(default_factory=dict)
     wraps: dict[int, list[Wrap]] = field(default_factory=dict)
+    newest: NewestStamps = field(default_factory=NewestStamps)
+    # The first stamp whose runs analyzers were not given, if any.
+    stray: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RestorePoint:
+    """The states of the host's analyzers, or of one device's, after all their input up to a position."""
+
+    position: int = 0
+    # They have been given the host's events up to the first stamp, and rest on those up to the second.
+    host_stamp: int = 0
+    depends_until: int = 0
+    states: dict[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class AnalysisState:
+    """Restore points, oldest first, and the facts under which they were reached."""
+
+    host: list[RestorePoint] = field(default_factory=list)
+    devices: dict[int, list[RestorePoint]] = field(default_factory=dict)
+    anchor_ns: int = 0
+    cores: dict[int, tuple[int | None, int | None]] = field(default_factory=dict)
+    had_ordinal_ids: bool = False
+    # Release 0.1.0 analyzed events as they were first sent, so its work is done again where the files allow.
+    from_first_drafts: bool = False
 
 
 class Publishing(msgspec.Struct, frozen=True, rename={"watermark": "published", "unresolved": "wants"}):
+    """How far the host's events were sent. `Publisher` explains the fields."""
+
     watermark: int = 0
     redo: list[Redo] = []
     # Stamps, each with the number of collectives that each group had begun by then.
@@ -76,12 +111,14 @@ class Publishing(msgspec.Struct, frozen=True, rename={"watermark": "published", 
     deleted_until: int = 0
     counted_until: int = 0
 
-    def ledger(self) -> CollectiveCounts:
+    def collective_counts(self) -> CollectiveCounts:
         return CollectiveCounts([stamp for stamp, _ in self.marks], [Counter(counts) for _, counts in self.marks])
 
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
+    """All that is needed to go on with a capture after a restart."""
+
     # The folder's name when it was first seen. Ids are made of it, so it is kept if the folder is renamed.
     name: str
     capture_id: str
@@ -93,22 +130,33 @@ class Checkpoint:
     announced: dict[str, int] = field(default_factory=dict)
     # Where all was sent and the capture had ended: its `slices.signature`, and whether it ended cleanly.
     finished: tuple[int, bool] | None = None
-    # Each analyzer's own state.
+    # The states of heartbeats and of sampling. Release 0.1.0 kept those of the analyzers here too.
     analyses: dict[str, bytes] = field(default_factory=dict)
     devices: dict[int, DeviceState] = field(default_factory=dict)
     # As last found. They are needed to speak of a capture that is gone.
     labels: dict[str, str] = field(default_factory=dict)
     path: bytes = b""
+    # None if release 0.1.0 saved it.
+    analysis: AnalysisState | None = None
 
     @staticmethod
     def first(name: str, info: CaptureInfo, clock: Clock) -> "Checkpoint":
-        return Checkpoint(name, info.fingerprint(name), controls_digest(info), Reading(clock))
+        analysis = AnalysisState(anchor_ns=clock.anchor_ns)
+        return Checkpoint(name, info.fingerprint(name), controls_digest(info), Reading(clock), analysis=analysis)
+
+    def analysis_state(self) -> AnalysisState:
+        if self.analysis:
+            return self.analysis
+        stamp = self.publishing.watermark
+        host = [RestorePoint(stamp, stamp, stamp, self.analyses)]
+        devices = {number: [replace(host[0], position=device.seen)] for number, device in self.devices.items()}
+        return AnalysisState(host, devices, self.reading.clock.anchor_ns, had_ordinal_ids=True, from_first_drafts=True)
 
     def rewound(self, info: CaptureInfo) -> "Checkpoint":
         """From this one the capture is read again, and what was sent is sent as revisions."""
         publishing = Publishing(counted_until=max(self.publishing.watermark, self.publishing.counted_until))
         devices = {number: DeviceState(device.clock, seen=device.seen) for number, device in self.devices.items()}
-        first = self.first(self.name, info, self.reading.clock)
+        first = replace(self.first(self.name, info, self.reading.clock), analysis=self.analysis_state())
         return replace(first, publishing=publishing, announced=self.announced, devices=devices, labels=self.labels)
 
 
@@ -133,9 +181,12 @@ def load(data: bytes) -> Checkpoint:
         checkpoint = msgspec.msgpack.decode(body, type=Checkpoint)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise CheckpointError(f"it is malformed: {error}") from None
-    logs = (Reading(device.clock, device.streams) for device in checkpoint.devices.values())
+    logs = (Reading(device.clock, device.streams, newest=device.newest) for device in checkpoint.devices.values())
     parts = [(checkpoint.reading, checkpoint.publishing), *((log, Publishing()) for log in logs)]
-    if not all(all(_soundness(*part)) for part in parts):
+    analysis = checkpoint.analysis_state()
+    points = (point for own in (analysis.host, *analysis.devices.values()) for point in own)
+    numbers = (abs(analysis.anchor_ns), *(n for p in points for n in (p.position, p.host_stamp, p.depends_until)))
+    if not (_in_range(*numbers) and all(all(_soundness(*part)) for part in parts)):
         raise CheckpointError("it holds values that no capture can give")
     return checkpoint
 
@@ -150,7 +201,7 @@ def _soundness(reading: Reading, publishing: Publishing) -> Iterator[bool]:
     yield all(0 <= count < 2**62 for _, counts in publishing.marks for count in counts.values())
     yield all(0 <= count < 2**62 for count in reading.folded_flips.values())
     yield all(_in_range(*flip) for flips in reading.flips.values() for flip in flips)
-    yield all(_in_range(*stamps) for stamps in unresolved.names.values())
+    yield all(_in_range(0, *stamps) for stamps in (*unresolved.names.values(), *reading.newest.highest.values()))
     yield all(is_dictionary(name) and _in_range(at.offset, at.taken) for name, at in reading.bookmarks.items())
     for name, (cursor, extents) in reading.streams.items():
         yield is_stream(name) and _in_range(cursor.tail, cursor.end) and 0 <= cursor.end - cursor.tail <= BLOCK_BYTES

@@ -1,8 +1,9 @@
-"""The state folder: a lock, the revision lease, a checkpoint for each capture, and tombstones of lost ones."""
+"""The state folder: a lock, the revision lease, each capture's checkpoint and journals, and tombstones."""
 
 import fcntl
 import logging
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from cannstream.time_source import TimeSource
 log = logging.getLogger(__name__)
 
 MAX_TOMBSTONES = 1000
-_SUFFIX = ".checkpoint"
+_SUFFIX, _JOURNALS = ".checkpoint", ".journals"
 _TOMBSTONES = "tombstones/"
 
 
@@ -57,10 +58,17 @@ class StateFolder:
         return Revisions(max(map(_read_lease, self.path.glob("revision*")), default=0), self._save_lease, time)
 
     def keys(self) -> list[str]:
-        return [path.name.removesuffix(_SUFFIX) for path in self.path.glob(f"*{_SUFFIX}")]
+        return sorted({path.stem for path in self.path.iterdir() if path.suffix in (_SUFFIX, _JOURNALS)})
 
     def file(self, key: str) -> Path:
         return self.path / (key + _SUFFIX)
+
+    def journals(self, key: str) -> Path:
+        return self.path / (key + _JOURNALS)
+
+    def remove(self, key: str) -> None:
+        self.file(key).unlink(missing_ok=True)
+        shutil.rmtree(self.journals(key), ignore_errors=True)
 
     def save(self, key: str, data: bytes, *, durable: bool = True) -> None:
         self._replace(key + _SUFFIX, data, durable=durable)

@@ -4,10 +4,11 @@ import asyncio
 import logging
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from cannstream.errors import describe
-from cannstream.metrics.progress import Totals
+from cannstream.metrics.progress import Counters
 from cannstream.sinks.base import Sink
 from cannstream.state import checkpoint
 from cannstream.state.checkpoint import Checkpoint, CheckpointError, Publishing, Reading
@@ -26,8 +27,9 @@ class _Pending(NamedTuple):
 class CheckpointSaver:
     """Holds each checkpoint until the sink has acknowledged all that was sent before it, and then saves it."""
 
-    def __init__(self, state: StateFolder, sink: Sink, totals: Totals) -> None:
-        self._state, self._sink, self._totals = state, sink, totals
+    def __init__(self, state: StateFolder, sink: Sink) -> None:
+        self._state, self._sink = state, sink
+        self.counters = Counters()
         # Why the last save failed, if it did.
         self.problem: str | None = None
         self._pending: dict[str, list[_Pending]] = {}
@@ -60,9 +62,12 @@ class CheckpointSaver:
         except FileNotFoundError:
             return None
         except (OSError, CheckpointError) as error:
-            self._totals.checkpoint_errors += 1
+            self.counters.checkpoint_errors += 1
             log.warning("cannot use checkpoint %s, so its capture is read again: %s", path, describe(error))
             return None
+
+    def journals(self, key: str) -> Path:
+        return self._state.journals(key)
 
     def was_finished(self, key: str) -> bool:
         """By the file alone, which may be another worker's. What is wrong with it is for `latest` to report."""
@@ -86,7 +91,7 @@ class CheckpointSaver:
                     await asyncio.to_thread(self._write, key, entry.data)
                     self._drop_up_to(key, entry)
             except OSError as error:
-                self._totals.checkpoint_errors += 1
+                self.counters.checkpoint_errors += 1
                 problem = f"cannot save checkpoints in {self._state.path}: {error.strerror}"
                 if problem != self.problem:
                     log.error("%s; events go on, and a restart will repeat them", problem)
@@ -96,7 +101,7 @@ class CheckpointSaver:
 
     def _write(self, key: str, data: bytes | None) -> None:
         if data is None:
-            self._state.file(key).unlink(missing_ok=True)
+            self._state.remove(key)
         else:
             self._state.save(key, data)
 

@@ -24,7 +24,7 @@ from cannstream.graphs.model import Graph, GraphError
 from cannstream.graphs.profile import TYPES, Profile
 from cannstream.graphs.reading import read_dump
 from cannstream.graphs.report import report
-from cannstream.metrics.progress import Totals
+from cannstream.metrics.progress import Counters
 from cannstream.reader.source import ReadError, read
 from cannstream.service.replay import search, send, unless_stalled
 from cannstream.sinks.base import Chunk, PipeClosed, Sink, SinkError
@@ -43,7 +43,7 @@ def read_profile(path: Path) -> tuple[Profile, list[str]]:
         locations, failures = search([path])
         options = EventOptions(types=(*TYPES, "capture"))
         sink = ImmediateSink(_ProfileLoader(profile).take)
-        return profile, failures + asyncio.run(send(locations, options, sink, Totals(), lambda done: None))
+        return profile, failures + asyncio.run(send(locations, options, sink, Counters(), lambda done: None))
     try:
         # Held back, since a file with no events at all needs only one line.
         with warnings.catch_warnings(record=True) as skipped:

@@ -16,7 +16,7 @@ from cannstream.engine.options import EventOptions
 from cannstream.errors import CommandError
 from cannstream.events.table import Fields
 from cannstream.kafka.connection import KafkaOptions
-from cannstream.metrics.progress import Totals
+from cannstream.metrics.progress import Counters
 from cannstream.reader.source import read
 from cannstream.service.replay import replay
 from cannstream.sinks.base import Chunk
@@ -79,7 +79,9 @@ class EventSelection:
             for event in chunk.events:
                 self._add(orjson.loads(event))
 
-        asyncio.run(replay([folder], EventOptions(types=DRAWN_TYPES), ImmediateSink(take), Totals(), lambda done: None))
+        asyncio.run(
+            replay([folder], EventOptions(types=DRAWN_TYPES), ImmediateSink(take), Counters(), lambda done: None)
+        )
 
     def _add(self, event: Fields) -> None:
         if event["type"] not in DRAWN_TYPES:

@@ -1,0 +1,48 @@
+"""Tells a record with a stamp far in the future from the first records after a pause.
+
+Either leaves a gap among the newest stamps. After a pause, all that is written next lies beyond the gap. After a stray
+record, the job goes on before it. No record is dropped, so a wrong guess costs no event.
+"""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from cannstream.capture.records import Ints
+
+GAP_NS = 10 * 10**9
+# With this many distinct stamps beyond a gap, they are taken for the present.
+MAX_STRAYS = 16
+
+
+class Gap(NamedTuple):
+    """Two stamps with none between them."""
+
+    before: int
+    beyond: int
+
+
+@dataclass(slots=True)
+class NewestStamps:
+    """Of one data folder. Adding records a second time changes nothing, so it need not be saved in step with them."""
+
+    highest: dict[str, list[int]] = field(default_factory=dict)
+    last_written: dict[str, int] = field(default_factory=dict)
+
+    def add(self, stream: str, stamps: Ints, last_stamp: int) -> None:
+        """Stamps above the stream's `last_stamp` are of records that were torn, or are not yet whole spans."""
+        if len(stamps := stamps[(stamps > 0) & (stamps <= last_stamp)]):
+            top = np.partition(stamps, -MAX_STRAYS)[-MAX_STRAYS:] if len(stamps) > MAX_STRAYS else stamps
+            known = (stamp for stamp in self.highest.get(stream, ()) if stamp <= last_stamp)
+            self.highest[stream] = sorted({*known, *top.tolist(), last_stamp})[-MAX_STRAYS:]
+            self.last_written[stream] = int(stamps[-1])
+
+    def gaps(self, tick_ns: float) -> list[Gap]:
+        stamps = sorted({stamp for own in self.highest.values() for stamp in own})[-MAX_STRAYS:]
+        return [Gap(before, beyond) for before, beyond in pairwise(stamps) if (beyond - before) * tick_ns > GAP_NS]
+
+    def is_proven(self, gap: Gap) -> bool:
+        """Whether a file went on before the gap after a record beyond it, which any reading of it finds."""
+        return any(self.last_written.get(name, 0) < gap.beyond <= max(own) for name, own in self.highest.items() if own)
