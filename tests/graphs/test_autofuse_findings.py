@@ -3,11 +3,11 @@
 import pytest
 
 from cannstream.graphs.autofuse import findings
-from cannstream.graphs.autofuse.backend import autofuse
 from cannstream.graphs.autofuse.preparation import disagreeing_edges
 from cannstream.graphs.reading import read_dump
 from cannstream.graphs.schedule.traits import traits_of
 from support.compute_graphs import Builder
+from support.fusion import autofuse
 from support.shared import SHARED, needs_shared
 
 # Of the builder's usual tensor.

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from cannstream.graphs.autofuse.backend import autofuse
 from cannstream.graphs.autofuse.folding import MAX_ELEMENTS, fold_constants, value_of
 from cannstream.graphs.autofuse.preparation import insert_casts, merge_common_subexpressions, prepare
 from cannstream.graphs.model import GraphError, TensorDesc
 from support.compute_graphs import Builder, snapshot, types
+from support.fusion import autofuse
 
 
 def elementwise_graph(**attrs):

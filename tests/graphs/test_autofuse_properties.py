@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from cannstream.graphs.autofuse import contraction, findings
-from cannstream.graphs.autofuse.backend import autofuse, fuse
 from cannstream.graphs.autofuse.folding import fold_constants
 from cannstream.graphs.autofuse.lowering import KIND_OF, PASSES
 from cannstream.graphs.autofuse.preparation import (
@@ -21,6 +20,7 @@ from cannstream.graphs.autofuse.preparation import (
 )
 from cannstream.graphs.model import Graph, Node, Payload, Port, TensorDesc
 from support.compute_graphs import random_graph, run, snapshot
+from support.fusion import autofuse, fuse
 
 SEEDS = range(80)
 # Each with what has to run before it for it to have work.

@@ -3,9 +3,9 @@
 import pytest
 
 from cannstream.graphs import branches, motion
-from cannstream.graphs.branches.lowering import lower_branches
 from cannstream.graphs.finding import Measured
 from cannstream.graphs.model import Graph, Node, Port
+from support.branch_lowering import lower_branches
 from support.execute_graphs import Model, Scope, named
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from cannstream.graphs.branches.check import faults
-from cannstream.graphs.branches.lowering import lower_branches
 from cannstream.graphs.model import GraphError, Port, TensorDesc
+from support.branch_lowering import lower_branches
 from support.execute_graphs import Model, Run, assert_well_formed, of_type, readers_of, snapshot, types
 
 
