@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import cannstream
-from cannstream.associate import acl_graphs, batches, sequence, tasks, tensors, transfers, window
+from cannstream.associate import acl_graphs, batches, collectives, details, tasks, window
 from cannstream.capture import dictionaries, follow
 from cannstream.capture.discovery import MAX_DEPTH, Finder
 from cannstream.capture.info import MAX_CONTROL_BYTES, CaptureError
@@ -39,7 +39,7 @@ def limits_met(collected):
 
 def test_a_context_range_of_four_billion(flooded):
     collected = flooded(floods.contexts, 1)
-    assert [task["context_id"] for task in collected.settled("task", kind="hccl")] == [*range(transfers.MAX_CONTEXTS)]
+    assert [task["context_id"] for task in collected.settled("task", kind="hccl")] == [*range(details.MAX_CONTEXTS)]
     assert limits_met(collected) == {"contexts"}
 
 
@@ -55,7 +55,7 @@ def test_many_large_ranges_at_one_stamp_are_not_spelled_out(flooded, monkeypatch
 
     spelled = []
     monkeypatch.setattr(tasks, "MAX_TASKS", 2000)
-    monkeypatch.setattr(tasks, "range_contexts", lambda *given: spelled.append(1) or transfers.range_contexts(*given))
+    monkeypatch.setattr(tasks, "range_contexts", lambda *given: spelled.append(1) or details.range_contexts(*given))
     collected = flooded(build, 50)
     assert Counter(Counter(task["task_id"] for task in collected.settled("task")).values()) == {901: 2, 1: 48}
     assert (limits_met(collected), len(spelled)) == ({"tasks"}, 2)
@@ -123,13 +123,13 @@ def test_all_records_at_one_stamp(flooded):
 
 def test_an_endless_tensor_list(flooded):
     collected = flooded(floods.tensors, 5000)
-    assert len(collected.settled("task")[0]["compute"]["inputs"]) == 5 * tensors.MAX_TENSOR_RECORDS
+    assert len(collected.settled("task")[0]["compute"]["inputs"]) == 5 * details.MAX_TENSOR_RECORDS
     assert limits_met(collected) == {"tensors"}
 
 
 def test_too_many_groups(flooded):
-    collected = flooded(floods.groups, sequence.MAX_GROUPS + 10)
-    assert [event["seq"] for event in collected.settled("hccl_op")] == [0] * (sequence.MAX_GROUPS + 10)
+    collected = flooded(floods.groups, collectives.MAX_GROUPS + 10)
+    assert [event["seq"] for event in collected.settled("hccl_op")] == [0] * (collectives.MAX_GROUPS + 10)
     assert limits_met(collected) == {"groups"}
 
 

@@ -14,7 +14,7 @@ from cannstream.metrics.catalog import CATALOG
 from cannstream.metrics.health import Health
 from cannstream.metrics.progress import Counters, HealthState
 from cannstream.metrics.registry import MAX_CAPTURES, Metrics, check_label_name
-from cannstream.metrics.tally import MAX_LABEL_LENGTH
+from cannstream.metrics.series import MAX_LABEL_LENGTH
 from cannstream.metrics.workload import Workload
 from cannstream.sinks.base import SinkStats
 from support.scrapes import collectives, host_task, kernel, runs, samples, series, spans, tasks, transfer, value

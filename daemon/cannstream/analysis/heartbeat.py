@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import astuple
 
 from cannstream.analysis.analyzer import AnalyzerOutput
-from cannstream.events.operators import is_paired, operator_of
+from cannstream.events.roles import is_paired, operator_of
 from cannstream.events.table import Table, present
 
 MOST_GROUPS = 256

@@ -1,14 +1,19 @@
-"""A window's `hccl_op` events: one for each node span that holds communication."""
+"""A window's `hccl_op` events, one for each node span that holds communication, and the counts behind their `seq`."""
 
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from cannstream.associate import digest
-from cannstream.associate.naming import Namer, enum_name, known
-from cannstream.associate.operator_cache import OperatorLookup
+from cannstream.associate.operator_cache import (
+    OperatorLookup,
+    digest,
+)
 from cannstream.associate.paths import NONE, padded
 from cannstream.associate.placement import Placement
+from cannstream.associate.rules import Namer, enum_name, known
 from cannstream.associate.tasks import model_columns, operator_at, operator_digests, span_at, span_digests
 from cannstream.associate.view import View, event_keys
 from cannstream.capture.enums import HCCL_DATA_TYPE
@@ -22,6 +27,10 @@ _ELEMENT_BYTES = {
     **dict.fromkeys(("INT64", "UINT64", "FP64"), 8),
     "INT128": 16,
 }
+MAX_GROUPS = 4096
+_MARKS = 24
+
+Counts = Counter[int]
 
 
 class Collectives:
@@ -79,10 +88,8 @@ class Collectives:
             return EventTemplate(fields)
 
         spans, described = span_digests(placement), placement.collectives.records
-        contents = digest.combine(
-            *(described[field] for field in ("flags", "data_type", "algorithm", "count", "group"))
-        )
-        digests = digest.combine(
+        contents = digest(*(described[field] for field in ("flags", "data_type", "algorithm", "count", "group")))
+        digests = digest(
             *(spans[nodes], spans[inner], padded(operator_digests(placement.basics))[basics], padded(contents)[infos]),
             *(firsts.records["device"], models, requests == NO_ID, ranks, rank_sizes),
         )
@@ -113,3 +120,62 @@ def _described(record: Any, namer: Namer) -> Fields:
         "group": namer.text(group),
         "bytes": size if size < 2**63 else None,
     }
+
+
+@dataclass(slots=True)
+class CollectiveCounts:
+    """The marks: stamps in order, each with every group's count by then."""
+
+    stamps: list[int] = field(default_factory=lambda: [0])
+    # Of the collectives that began up to each stamp. A counter is never changed once it is here.
+    counts: list[Counts] = field(default_factory=lambda: [Counter()])
+
+    def copy(self) -> "CollectiveCounts":
+        return CollectiveCounts(self.stamps.copy(), self.counts.copy())
+
+    def at(self, stamp: int) -> Counts | None:
+        """The counts at a stamp, if they are known without reading."""
+        at = bisect_right(self.stamps, stamp) - 1
+        if self.stamps[at] == stamp or at == len(self.stamps) - 1 or self.counts[at] == self.counts[at + 1]:
+            return self.counts[at]
+        return None
+
+    def around(self, stamp: int) -> tuple[int, int]:
+        at = bisect_right(self.stamps, stamp)
+        return self.stamps[at - 1], self.stamps[at]
+
+    def mark(self, stamp: int, counts: Counts) -> None:
+        at = bisect_left(self.stamps, stamp)
+        end = at + (self.stamps[at : at + 1] == [stamp])
+        self.stamps[at:end], self.counts[at:end] = [stamp], [counts]
+
+    def cut(self, stamp: int, counts: Counts) -> None:
+        """Make this the last mark."""
+        at = bisect_left(self.stamps, stamp)
+        self.stamps[at:], self.counts[at:] = [stamp], [counts]
+
+    def shift(self, begins: Ints, groups: list[int], sign: int) -> None:
+        """Add or take away collectives, given in order of begin, at every mark that they precede."""
+        for at, preceding in enumerate(np.searchsorted(begins, self.stamps, "right").tolist()):
+            if preceding:
+                change = Counter(groups[:preceding])
+                self.counts[at] = bounded(self.counts[at] + change if sign > 0 else self.counts[at] - change)
+
+    def thin(self) -> None:
+        while len(self.stamps) > _MARKS:
+            stamps, now = self.stamps, self.stamps[-1]
+            at = min(range(1, len(stamps) - 1), key=lambda n: (stamps[n + 1] - stamps[n - 1]) / (now - stamps[n]))
+            del self.stamps[at], self.counts[at]
+
+
+def number_collectives(groups: list[int], before: Counts) -> tuple[Ints, Counts]:
+    """The place of each collective in its group, and the counts after them."""
+    counts, seqs = before.copy(), []
+    for group in groups:
+        seqs.append(counts[group])
+        counts[group] += 1
+    return np.array(seqs, np.int64), bounded(counts)
+
+
+def bounded(counts: Counts) -> Counts:
+    return counts if len(counts) <= MAX_GROUPS else Counter(dict(list(counts.items())[:MAX_GROUPS]))

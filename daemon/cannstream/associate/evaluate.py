@@ -4,17 +4,24 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from cannstream.associate import plain_events, sequence
-from cannstream.associate.collectives import Collectives
-from cannstream.associate.operator_cache import OperatorLookup
+import numpy as np
+
+from cannstream.associate.collectives import Collectives, Counts, number_collectives
+from cannstream.associate.operator_cache import (
+    OperatorLookup,
+    digest,
+    digest_bytes,
+)
+from cannstream.associate.paths import NONE
 from cannstream.associate.placement import Placement
+from cannstream.associate.rules import Namer, Span, known, level_name
 from cannstream.associate.surplus import Surplus, of_collectives, of_fusions
 from cannstream.associate.tasks import TaskBuilder
-from cannstream.associate.view import View
+from cannstream.associate.view import View, event_keys
 from cannstream.associate.window import Window
 from cannstream.capture.names import NameKey
-from cannstream.capture.records import Ints
-from cannstream.events.table import Table
+from cannstream.capture.records import ACL, FUSION_SIZES, Ints
+from cannstream.events.table import Column, EventTemplate, Slot, Table, present
 
 # Stands among the event types for `api` events of the acl level alone, which is all that metrics need.
 ACL_CALLS = "acl_calls"
@@ -43,7 +50,7 @@ class Evaluation:
     def collectives(self) -> Collectives:
         return Collectives(self.placement)
 
-    def outcome(self, types: Collection[str], counts: sequence.Counts, *, surplus: bool = False) -> Outcome:
+    def outcome(self, types: Collection[str], counts: Counts, *, surplus: bool = False) -> Outcome:
         """`counts` are each group's collectives before the window."""
         view, placement = self.view, self.placement
         operators = OperatorLookup(view.cache, view.names, self.window.shorten)
@@ -57,15 +64,64 @@ class Evaluation:
         if "hccl_op" in types:
             if len(self.collectives):
                 tables.append(
-                    self.collectives.table(view, operators, sequence.number(self.collectives.groups, counts)[0])
+                    self.collectives.table(view, operators, number_collectives(self.collectives.groups, counts)[0])
                 )
             if surplus:
                 outcome.surplus["hccl_op"] = of_collectives(placement, self.collectives.nodes)
         if "fusion_op" in types and len(placement.fusions.records):
-            tables.append(plain_events.fusion_table(placement, view, operators))
+            tables.append(fusion_table(placement, view, operators))
             if surplus:
                 outcome.surplus["fusion_op"] = of_fusions(placement)
         if "api" in types or ACL_CALLS in types:
-            tables.append(plain_events.api_table(self.window, view, operators, acl_only="api" not in types))
+            tables.append(api_table(self.window, view, operators, acl_only="api" not in types))
         outcome.tables = {table.type: table for table in tables if len(table)}
         return outcome
+
+
+def fusion_table(placement: Placement, view: View, operators: OperatorLookup) -> Table:
+    fusions = placement.fusions
+    rows = np.flatnonzero((fusions.holders != NONE) & placement.window.owns(fusions.records["stamp"]))
+    records, models = fusions.records.take(rows), placement.paths.column("item")[fusions.holders[rows]]
+
+    def make(row: int, namer: Namer) -> EventTemplate:
+        *_, name, count = records.rows[row].item()[:8]
+        fields = present(
+            time_ns=Slot("time_ns"),
+            model_id=known(min(int(models[row]), 2**63 - 1)),
+            name=namer.text(name),
+            members=[namer.text(member) for member in records["members"][row, :count].tolist()],
+            **{part: min(int(records[part][row]), 2**63 - 1) for part in FUSION_SIZES},
+        )
+        return EventTemplate(fields)
+
+    templates = operators.choose(operators.templates, digest(digest_bytes(records.rows, 24, 140), models), make)
+    stamps = records["stamp"]
+    return Table("fusion_op", event_keys(records.places, stamps), templates, {"time_ns": view.clock.wall_ns(stamps)})
+
+
+def api_table(window: Window, view: View, operators: OperatorLookup, *, acl_only: bool) -> Table:
+    spans = window.own_spans
+    spans = spans.where(window.owns(spans.last) & ((spans["level"] == ACL) | (not acl_only)))
+    if (spans.last[1:] < spans.last[:-1]).any():
+        spans = spans.take(np.argsort(spans.last, kind="stable"))
+    levels, types, items = spans["level"], spans["type"], np.where(spans["level"] == ACL, 0, spans["item"])
+
+    def make(row: int, namer: Namer) -> EventTemplate:
+        span = Span(int(levels[row]), int(types[row]), int(items[row]))
+        fields = {
+            "time_ns": Slot("time_ns"),
+            "end_ns": Slot("end_ns"),
+            "level": level_name(span.level),
+            "name": namer.span_name(span),
+            "span_type": namer.span_type(span),
+            "thread_id": Slot("thread_id"),
+        }
+        return EventTemplate(fields)
+
+    columns: dict[str, Column] = {
+        "time_ns": view.clock.wall_ns(spans.first),
+        "end_ns": view.clock.wall_ns(spans.last),
+        "thread_id": spans["thread"].astype(np.int64),
+    }
+    templates = operators.choose(operators.templates, digest(levels, types, items), make)
+    return Table("api", event_keys(spans.places, spans.last), templates, columns)

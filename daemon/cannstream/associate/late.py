@@ -12,9 +12,9 @@ import numpy as np
 from cannstream.associate.acl_graphs import GRAPH_TAGS, AclGraphs, era_at, era_of
 from cannstream.associate.batches import by_stream
 from cannstream.associate.paths import on_path
-from cannstream.associate.source import LAST_STAMP, Source
+from cannstream.associate.window import Source
 from cannstream.capture.names import NameKey
-from cannstream.capture.records import ACL, HCCL, NODE, Flags, Ints, Records
+from cannstream.capture.records import ACL, HCCL, LAST_STAMP, NODE, Flags, Ints, Records
 
 # A first and a last stamp, both included.
 Range = tuple[int, int]

@@ -185,3 +185,9 @@ def _not_redundant(begins: Ints, ends: Ints) -> Flags:
         if begin > kept_until:
             kept[at], kept_until = True, end
     return kept
+
+
+def spread_ranges(starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+    """For each number in each range: which range it is in, and the number."""
+    owners = np.repeat(np.arange(len(starts)), lengths)
+    return owners, np.arange(len(owners)) + (starts - (np.cumsum(lengths) - lengths))[owners]

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cannstream.associate.paths import NONE, Paths, padded
-from cannstream.associate.source import Traits
-from cannstream.associate.window import Window
+from cannstream.associate.window import Traits, Window
 from cannstream.capture.records import HCCL, NODE, Ints, Records
 
 FLIP_TASK, MAINTENANCE = 98, 6

@@ -4,13 +4,14 @@ These rules run once for each distinct operator, not for each record. So they se
 to the next: times, ids, tensors and transfers are slots, filled in later.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cannstream.associate.naming import Namer, Span, enum_name, known
-from cannstream.associate.source import Traits
+from cannstream.associate.window import Traits
 from cannstream.capture.enums import CORE_TYPE
-from cannstream.capture.records import NO_ID, RUNTIME
+from cannstream.capture.names import NameKey, Names
+from cannstream.capture.records import ACL, LEVEL_NAMES, MODEL, NO_ID, NODE, RUNTIME
 from cannstream.events.table import EventTemplate, Fields, Slot, present
 
 NO_CONTEXT = NO_ID
@@ -28,6 +29,59 @@ _HAS_CONTEXTS = ("KERNEL_AICORE", "KERNEL_AIVEC", "KERNEL_SIMT", "FFTS_PLUS", *_
 _CORE_IN_COLLECTIVE = {"KERNEL_AICPU": "HCCL_AI_CPU", "KERNEL_AICORE": "COMMUNICATION"}
 _TENSOR_SLOTS = {"inputs": Slot("inputs"), "outputs": Slot("outputs")}
 _NO_TENSORS: Fields = {"inputs": [], "outputs": []}
+
+
+class Span(NamedTuple):
+    level: int
+    type: int
+    item: int
+
+
+class Namer:
+    def __init__(self, names: Names) -> None:
+        self._names = names
+        self.missing: set[NameKey] = set()
+        self.text_size = 0
+
+    def text(self, name_id: int) -> str:
+        return self._lookup(name_id, name_id)
+
+    def type_name(self, level: int, number: int) -> str:
+        return self._lookup((level, number), number)
+
+    def span_type(self, span: Span) -> str:
+        return self.type_name(span.level, span.type)
+
+    def is_step_mark(self, span: Span) -> bool:
+        return span.level == NODE and self.span_type(span) == "step_info"
+
+    def span_name(self, span: Span) -> str:
+        by_type = span.level in (ACL, MODEL) or span.item == 0 or self.is_step_mark(span)
+        return self.span_type(span) if by_type else self.text(span.item)
+
+    def span(self, span: Span, prefix: str = "") -> Fields:
+        times = {name: Slot(prefix + name) for name in ("begin_ns", "end_ns")}
+        return {"level": level_name(span.level), "name": self.span_name(span), **times}
+
+    def _lookup(self, key: NameKey, number: int) -> str:
+        name = self._names.get(key)
+        if name is None:
+            self.missing.add(key)
+            return str(number)
+        self.text_size += len(name)
+        return name
+
+
+def level_name(level: int) -> str:
+    return LEVEL_NAMES.get(level) or str(level)
+
+
+def known(number: int) -> int | None:
+    return None if number == NO_ID else number
+
+
+def enum_name(table: Mapping[int, str], number: int) -> str | None:
+    return table.get(number) or (None if number == NO_ID else str(number))
 
 
 class Operator(NamedTuple):

@@ -6,10 +6,9 @@ taken from every span, redundant or not, since each may have been on a path once
 
 import numpy as np
 
-from cannstream.associate.paths import NONE, Level
+from cannstream.associate.details import MAX_CONTEXTS
+from cannstream.associate.paths import NONE, Level, spread_ranges
 from cannstream.associate.placement import Placement
-from cannstream.associate.ranges import spread_ranges
-from cannstream.associate.transfers import MAX_CONTEXTS
 from cannstream.associate.view import event_keys
 from cannstream.capture.records import HCCL, Flags, Ints, Records, Rows
 

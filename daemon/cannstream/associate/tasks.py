@@ -6,16 +6,27 @@ from itertools import chain
 
 import numpy as np
 
-from cannstream.associate import digest, rules, surplus
+from cannstream.associate import rules, surplus
 from cannstream.associate.batches import stream_keys
-from cannstream.associate.copies import NOTHING, copy_column
-from cannstream.associate.naming import Namer, Span
-from cannstream.associate.operator_cache import OperatorLookup
-from cannstream.associate.paths import NONE, padded
+from cannstream.associate.details import (
+    MAX_CONTEXTS,
+    NOTHING,
+    Transfers,
+    copy_column,
+    range_contexts,
+    tensor_columns,
+    tensors_in,
+)
+from cannstream.associate.operator_cache import (
+    Digests,
+    OperatorLookup,
+    digest,
+    digest_bytes,
+    digest_words,
+)
+from cannstream.associate.paths import NONE, padded, spread_ranges
 from cannstream.associate.placement import Attached, Placed, Placement
-from cannstream.associate.ranges import spread_ranges
-from cannstream.associate.tensors import tensor_columns, tensors_in
-from cannstream.associate.transfers import MAX_CONTEXTS, Transfers, range_contexts
+from cannstream.associate.rules import Namer, Span
 from cannstream.associate.view import View, event_keys
 from cannstream.capture.records import NO_ID, RUNTIME, TRACK_WITH_LAUNCH, UNAGING, Flags, Ints
 from cannstream.events.table import Choice, Column, EventTemplate, Table
@@ -49,13 +60,13 @@ def span_at(placement: Placement, position: int) -> Span:
     return Span(level, span_type, item)
 
 
-def span_digests(placement: Placement) -> digest.Digests:
+def span_digests(placement: Placement) -> Digests:
     spans = placement.paths.spans
-    return padded(digest.combine(spans["level"].astype(np.uint64) << np.uint64(32) | spans["type"], spans["item"]))
+    return padded(digest(spans["level"].astype(np.uint64) << np.uint64(32) | spans["type"], spans["item"]))
 
 
-def operator_digests(basics: Attached) -> digest.Digests:
-    return digest.combine(digest.of_bytes(basics.records.rows, 24, 52), basics.records.places < UNAGING)
+def operator_digests(basics: Attached) -> Digests:
+    return digest(digest_bytes(basics.records.rows, 24, 52), basics.records.places < UNAGING)
 
 
 def operator_at(basics: Attached, row: int) -> rules.Operator | None:
@@ -171,24 +182,24 @@ class TaskBuilder:
             self._placement.window.overflow(self._tracks["stamp"][past][:1] - 1, "tasks", _TOO_MANY_TASKS)
         return past
 
-    def _digests(self) -> digest.Digests:
+    def _digests(self) -> Digests:
         """Covers all that `_track` reads."""
         placement, tasks, tracks = self._placement, self._tasks, self._tracks
         spans, contexts, ranges = span_digests(placement), placement.node_contexts, placement.hccl_contexts
         ids = contexts.records["ids"] * (np.arange(55) < contexts.records["count"][:, None])
-        context_lists = digest.combine(digest.of_words(ids), contexts.records["count"], contexts.records["name"])
-        nodes = digest.combine(
+        context_lists = digest(digest_words(ids), contexts.records["count"], contexts.records["name"])
+        nodes = digest(
             spans,
             placement.basics.of_latest(operator_digests(placement.basics)),
-            placement.attributes.of_latest(digest.combine(placement.attributes.records["attr_hash"])),
+            placement.attributes.of_latest(digest(placement.attributes.records["attr_hash"])),
             contexts.of_latest(context_lists),
         )
-        range_sets = ranges.summed(digest.combine(digest.of_bytes(ranges.records.rows, 36, 44)))
-        communication = digest.combine(spans, range_sets, np.where(range_sets, 0, self._transfers.context_sets()))
+        range_sets = ranges.summed(digest(digest_bytes(ranges.records.rows, 36, 44)))
+        communication = digest(spans, range_sets, np.where(range_sets, 0, self._transfers.context_sets()))
         has_launch = tracks["length"] == TRACK_WITH_LAUNCH
         flags = has_launch | (self._requests != NO_ID) << 1 | (self._copies.index > 0) << 2 | self._past_limit << 3
-        return digest.combine(
-            digest.of_bytes(tracks.rows, 32, 48) + digest.combine(digest.of_bytes(tracks.rows, 48, 60) * has_launch),
+        return digest(
+            digest_bytes(tracks.rows, 32, 48) + digest(digest_bytes(tracks.rows, 48, 60) * has_launch),
             self._graph_kernels << 20 | flags << 16 | tracks["device"],
             self._models,
             spans[tasks.parent],

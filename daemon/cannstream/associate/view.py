@@ -7,7 +7,7 @@ import numpy as np
 from cannstream.associate.acl_graphs import AclGraphs
 from cannstream.associate.batches import Batches
 from cannstream.associate.operator_cache import OperatorCache
-from cannstream.associate.source import Source, Traits
+from cannstream.associate.window import Source, Traits
 from cannstream.capture.info import Clock
 from cannstream.capture.names import Names
 from cannstream.capture.records import Ints, Rows

@@ -7,13 +7,14 @@ begin, `api` spans by their end. Its events do not depend on where its ends were
 - the spans that hold the begin of an earlier span, since they decide whether that one is redundant.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 
 from cannstream.associate.paths import Paths, on_path
-from cannstream.associate.source import Source
 from cannstream.capture.records import HCCL, NODE, Flags, Ints, Records
 
 # For each tag: in the window, and again in the spans that cross its ends.
@@ -21,6 +22,21 @@ MAX_BYTES = 24 << 20
 MAX_AT_ONE_STAMP = 16384
 MAX_COVERING_SPANS = 4096
 MAX_LOOKBACKS = 256
+
+
+class Source(Protocol):
+    def fetch(self, tag: str, first_stamp: int, last_stamp: int) -> Iterator[Records]:
+        """The records with this tag that overlap a range of stamps, in the order of their places."""
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """How the chip and the profiling level change the rules."""
+
+    v6: bool = False
+    counts_flips: bool = False
+    level_zero: bool = False
+    tick_ns: float = 1.0
 
 
 class Overfull(Exception):

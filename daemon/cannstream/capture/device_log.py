@@ -6,7 +6,7 @@ two words that name its stream and task, `type` its queue entry type, and `reque
 
 import numpy as np
 
-from cannstream.capture.edges import OpenEdges
+from cannstream.capture.decode import OpenEdges
 from cannstream.capture.records import EDGE, NO_ID, SPAN, Flags, Ints, Kind, Records
 
 DEVICE_LOG = Kind("stars_soc", SPAN, 64)
@@ -55,7 +55,7 @@ def _walk(data: bytes) -> list[int]:
 
 
 def pair_runs(records: Records, open_before: OpenEdges) -> tuple[Records, OpenEdges, OpenEdges]:
-    """As `edges.pair`: each start with the end that next follows it for the same stream, task and context."""
+    """As `decode.pair`: each start with the end that next follows it for the same stream, task and context."""
     edges = records.where(records["level"] != 0)
     carried = np.array([(key[2], key[3], *edge) for key, edge in open_before.items()], np.int64).reshape(-1, 4)
     ids, contexts, stamps, places = (

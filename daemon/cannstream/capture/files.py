@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cannstream.capture.decode import OpenEdges
 from cannstream.capture.dictionaries import Bookmark, Dictionaries
-from cannstream.capture.edges import OpenEdges
 from cannstream.capture.folder import Folder, is_settled
 from cannstream.capture.follow import Cursor, Follower
 from cannstream.capture.index import Block

@@ -10,8 +10,7 @@ from bisect import bisect_right
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field, replace
 
-from cannstream.capture.decode import Decoded
-from cannstream.capture.edges import OpenEdges
+from cannstream.capture.decode import Decoded, OpenEdges
 from cannstream.capture.folder import Folder, Version
 from cannstream.capture.losses import FilledIn, Loss, Rewritten
 from cannstream.capture.records import OFFSET_MASK, Records

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cannstream.capture.edges import OpenEdges
+from cannstream.capture.decode import OpenEdges
 from cannstream.capture.records import SLICE_SHIFT, Ints
 
 # A summary merges published blocks into about this many extents.

@@ -1,4 +1,4 @@
-"""A capture's control files: whose it is, which chip it ran on, and its clock."""
+"""A capture's control files: whose it is, which chip it ran on, and the clocks of its host and devices."""
 
 import hashlib
 import re
@@ -17,6 +17,8 @@ _MAX_AGE_NS = 10 * 365 * 86400 * 10**9
 _V6_PLATFORMS = (15, 16)
 _FIRST_DRIVER_WITH_FLIPS = 467473
 _PLATFORMS_WITHOUT_FLIPS = (0, 2, 11)
+MAX_DEVICES = 64
+_DEVICE_FOLDER = re.compile(r"device_(0|[1-9][0-9]{0,2})")
 
 
 class CaptureError(Exception):
@@ -196,3 +198,49 @@ def _scalar(value: object) -> str:
 
 def _text(value: object) -> str | None:
     return value[:256] if isinstance(value, str) and value else None
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceInfo:
+    """Holds what a device's control files say of its clock and its cores."""
+
+    anchor_stamp: int
+    anchor_monotonic_ns: int
+    tick_ns: float
+    ai_cores: int | None
+    vector_cores: int | None
+
+
+def device_numbers(capture: Folder) -> list[int]:
+    return sorted(int(found[1]) for name in capture.subfolders() if (found := _DEVICE_FOLDER.fullmatch(name)))[
+        :MAX_DEVICES
+    ]
+
+
+def read_device_info(folder: Folder, number: int, host: CaptureInfo) -> DeviceInfo:
+    def anchors(name: str) -> dict[bytes, int]:
+        return read_anchors(folder, f"{name}.{number}", f"device_{number}")
+
+    try:
+        device = read_object(folder, f"info.json.{number}")["DeviceInfo"][0]
+        megahertz = float(device["hwts_frequency"])
+    except (LookupError, TypeError, ValueError):
+        megahertz = 0
+    if not 0.1 <= megahertz <= 100_000:
+        raise CaptureError(f"device_{number}/info.json.{number} is missing or has no readable hwts_frequency")
+    on_host = anchors("host_start.log")
+    anchor_stamp = anchors("dev_start.log")[b"cntvct"]
+    monotonic_ns = on_host[b"clock_monotonic_raw"] + round(on_host.get(b"cntvct_diff", 0) * host.tick_ns)
+    if anchor_stamp >= 2**63 or monotonic_ns >= 2**61:
+        raise CaptureError(f"device_{number} has a clock anchor out of range")
+    cores = (number_in(device.get(name)) for name in ("ai_core_num", "aiv_num"))
+    return DeviceInfo(anchor_stamp, monotonic_ns, 1000 / megahertz, *cores)
+
+
+def read_device_clock(folder: Folder, number: int, device: DeviceInfo, host: CaptureInfo, host_clock: Clock) -> Clock:
+    """From the device's own `start_info`. Until that is there, the host's will do to a microsecond or so."""
+    offset = wall_offset(folder, f"start_info.{number}", "collectionTimeBegin")
+    anchor_ns = device.anchor_monotonic_ns + (
+        host_clock.anchor_ns - host.anchor_monotonic_ns if offset is None else offset
+    )
+    return Clock(device.anchor_stamp, anchor_ns, device.tick_ns, estimated=offset is None)

@@ -22,6 +22,7 @@ EDGE = -1
 UNAGING = 1 << 62
 SLICE_SHIFT = 32
 LAST_PLACE = 2**63 - 1
+LAST_STAMP = 2**63 - 1
 OFFSET_MASK = (1 << SLICE_SHIFT) - 1
 
 _HEAD = [("magic", "<u2"), ("level", "<u2"), ("type", "<u4"), ("thread", "<u4")]

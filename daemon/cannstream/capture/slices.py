@@ -6,8 +6,8 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 
-from cannstream.capture.devices import device_numbers
 from cannstream.capture.folder import Folder, Version
+from cannstream.capture.info import device_numbers
 from cannstream.capture.records import KINDS
 
 _SLICE = re.compile(r"((?:un)?aging\.(\w+\.\w+))\.slice_(0|[1-9][0-9]{0,8})", re.ASCII)

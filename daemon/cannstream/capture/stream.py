@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import cast
 
-from cannstream.capture.decode import MAX_RECORD_BYTES, Decoded, decode
+from cannstream.capture.decode import MAX_RECORD_BYTES, Decoded, OpenEdges, decode, pair
 from cannstream.capture.device_log import DEVICE_LOG, decode_edges, pair_runs
-from cannstream.capture.edges import OpenEdges, pair
 from cannstream.capture.folder import Folder
 from cannstream.capture.index import Block, Index
 from cannstream.capture.losses import Rewritten, SliceGone
@@ -52,7 +51,7 @@ class Stream:
         return decode(self.kind, data, place, self._max_stamp)
 
     def whole(self, records: Records, open_edges: OpenEdges) -> tuple[Records, OpenEdges, OpenEdges]:
-        """As `edges.pair`, for records of any kind."""
+        """As `decode.pair`, for records of any kind."""
         if self.kind is DEVICE_LOG:
             return pair_runs(records, open_edges)
         return pair(records, open_edges) if self.kind.layout is SPAN else (records, {}, {})

@@ -16,7 +16,7 @@ from cannstream.cluster.straggler import stragglers
 from cannstream.cluster.verdict import ANY_COUNT, Verdict
 from cannstream.cluster.waits import latecomers
 from cannstream.events.labels import job_of
-from cannstream.events.operators import is_paired, operator_of
+from cannstream.events.roles import is_paired, operator_of
 from cannstream.events.table import Fields
 
 TYPES = ("hccl_op", "hccl_run", "capture", "heartbeat")

@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cannstream.capture.device_log import READABLE_PLATFORMS
-from cannstream.capture.devices import device_numbers
 from cannstream.capture.discovery import Finder, Location, outermost
 from cannstream.capture.folder import Folder
-from cannstream.capture.info import CaptureError, CaptureInfo, read_info
+from cannstream.capture.info import CaptureError, CaptureInfo, device_numbers, read_info
 from cannstream.capture.slices import list_slices
 from cannstream.doctor import access
 from cannstream.doctor.result import Grade, Result, some

@@ -12,7 +12,7 @@ from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts
 from cannstream.analysis.periods import PERIOD_NS
 from cannstream.analysis.runner import AnalyzerRunner
 from cannstream.associate.evaluate import ACL_CALLS
-from cannstream.associate.source import LAST_STAMP
+from cannstream.capture.records import LAST_STAMP
 from cannstream.engine.device import Device
 from cannstream.engine.range_queue import RangeQueue, ReadAgain, TableRange
 from cannstream.engine.task_lookup import Published

@@ -8,14 +8,14 @@ import numpy as np
 from cannstream.associate.acl_graphs import GRAPH_TAGS, MAX_ENTRIES, Catalog
 from cannstream.associate.batches import MAX_FLIPS, Batches, Flip, by_stream, flips_in, stream_keys
 from cannstream.associate.operator_cache import OperatorCache
-from cannstream.associate.source import LAST_STAMP, Traits
 from cannstream.associate.view import View
+from cannstream.associate.window import Traits
 from cannstream.capture.files import CaptureFiles, Prefix
 from cannstream.capture.folder import Folder
 from cannstream.capture.info import CaptureInfo, Clock
 from cannstream.capture.losses import Loss, SliceGone
 from cannstream.capture.names import NameKey
-from cannstream.capture.records import UNAGING, Records
+from cannstream.capture.records import LAST_STAMP, UNAGING, Records
 from cannstream.metrics.progress import Counters
 from cannstream.state.checkpoint import Reading
 

@@ -9,17 +9,15 @@ from collections.abc import Callable, Generator, Iterator
 import numpy as np
 
 from cannstream.associate import links
-from cannstream.associate.batches import by_stream
-from cannstream.associate.device_batches import LOST, TOLERANCE_NS, flips_passed, note_wraps
+from cannstream.associate.batches import LOST, TOLERANCE_NS, by_stream, flips_passed, note_wraps
 from cannstream.associate.paths import NONE, padded
-from cannstream.associate.source import LAST_STAMP
 from cannstream.associate.view import event_keys
 from cannstream.capture.device_log import streams_and_tasks
 from cannstream.capture.files import CaptureFiles
 from cannstream.capture.folder import Folder
 from cannstream.capture.info import Clock, max_stamp
 from cannstream.capture.losses import Loss, SliceGone, deleted_unsent
-from cannstream.capture.records import LAST_PLACE, NO_ID, SLICE_SHIFT, Ints, Records
+from cannstream.capture.records import LAST_PLACE, LAST_STAMP, NO_ID, SLICE_SHIFT, Ints, Records
 from cannstream.engine.capture_reader import Snapshot
 from cannstream.engine.event_writer import EventWriter
 from cannstream.engine.range_queue import TableRange

@@ -5,12 +5,18 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 
-from cannstream.associate.source import LAST_STAMP
 from cannstream.capture.device_log import READABLE_PLATFORMS
-from cannstream.capture.devices import device_numbers, read_device_clock, read_device_info
 from cannstream.capture.folder import Folder
-from cannstream.capture.info import CaptureError, CaptureInfo, Clock
+from cannstream.capture.info import (
+    CaptureError,
+    CaptureInfo,
+    Clock,
+    device_numbers,
+    read_device_clock,
+    read_device_info,
+)
 from cannstream.capture.losses import Loss, SliceGone, take_all
+from cannstream.capture.records import LAST_STAMP
 from cannstream.engine.device import Device, OnSent
 from cannstream.engine.event_writer import EventWriter
 from cannstream.engine.task_lookup import Published, TaskLookup

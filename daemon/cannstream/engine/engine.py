@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from cannstream.analysis.registry import ANALYZERS
-from cannstream.associate.source import LAST_STAMP
 from cannstream.capture.folder import Folder
 from cannstream.capture.index import Block
 from cannstream.capture.info import CaptureInfo, Clock
 from cannstream.capture.losses import FilledIn, Loss, Rewritten, deleted_unsent, take_all
 from cannstream.capture.outliers import GAP_NS
+from cannstream.capture.records import LAST_STAMP
 from cannstream.engine.analysis import Analysis, types_needed
 from cannstream.engine.capture_reader import CaptureReader
 from cannstream.engine.devices import Devices

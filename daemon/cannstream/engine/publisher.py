@@ -10,14 +10,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from cannstream.associate import late, sequence
-from cannstream.associate.collectives import Collectives
+from cannstream.associate import late
+from cannstream.associate.collectives import MAX_GROUPS, CollectiveCounts, Collectives, Counts, number_collectives
 from cannstream.associate.evaluate import ACL_CALLS, Evaluation, Outcome
 from cannstream.associate.operator_cache import OperatorCache
-from cannstream.associate.sequence import CollectiveCounts, Counts
-from cannstream.associate.source import LAST_STAMP
 from cannstream.capture.losses import Loss, SliceGone
-from cannstream.capture.records import ACL
+from cannstream.capture.records import ACL, LAST_STAMP
 from cannstream.engine import windows
 from cannstream.engine.analysis import Analysis
 from cannstream.engine.capture_reader import Snapshot
@@ -101,9 +99,9 @@ class Publisher:
         yield from self._retract_surplus(outcome)
         if is_new and any(orphans.values()):
             self.suspected_orphans = late.merged([*self.suspected_orphans, (after + 1, until)])
-        counts = sequence.number(groups, counts)[1] if groups else counts
-        if len(counts) >= sequence.MAX_GROUPS:
-            self.losses.append(Loss("limit", "groups", f"`seq` is kept for {sequence.MAX_GROUPS:,} groups at most."))
+        counts = number_collectives(groups, counts)[1] if groups else counts
+        if len(counts) >= MAX_GROUPS:
+            self.losses.append(Loss("limit", "groups", f"`seq` is kept for {MAX_GROUPS:,} groups at most."))
         self._marks.mark(until, counts)
         self._marks.thin()
         self.watermark = until
@@ -225,7 +223,7 @@ class Publisher:
         self._note(results[0][0], new)
         for (_, marks), before, (_, _, groups) in zip(sides, counts, results, strict=True):
             if marks.at(until) is None:
-                marks.mark(until, sequence.number(groups, before)[1])
+                marks.mark(until, number_collectives(groups, before)[1])
         del results
         if unsure:
             self._changed(None, after + 1, until)

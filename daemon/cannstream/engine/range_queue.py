@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Mapping
 from typing import NamedTuple
 
-from cannstream.associate.source import LAST_STAMP
+from cannstream.capture.records import LAST_STAMP
 from cannstream.events.table import Table
 
 # Besides its newest window, a queue holds this many rows of about 30 bytes.

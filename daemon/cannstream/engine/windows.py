@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from cannstream.associate.collectives import CollectiveCounts, Counts, bounded
 from cannstream.associate.evaluate import Evaluation
-from cannstream.associate.sequence import CollectiveCounts, Counts, bounded
 from cannstream.associate.window import Overfull
 from cannstream.capture.losses import SliceGone
 from cannstream.engine.capture_reader import Snapshot

@@ -369,3 +369,9 @@ def _combined(run: list[Part], rows: int) -> Choice[bytes] | None:
         return None
     cells = (_per_row(part[examples]) if isinstance(part, Choice) else repeat(part) for part in run)
     return Choice(list(map(b"".join, zip(*cells, strict=False))), index)
+
+
+def pack(events: list[bytes], encoding: str) -> bytes:
+    if encoding == "json":
+        return b"[%b]" % b",".join(events)
+    return b"".join([msgpack.Packer(buf_size=8).pack_array_header(len(events)), *events])

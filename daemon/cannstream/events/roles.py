@@ -1,6 +1,8 @@
-"""What a device is doing during a run."""
+"""What a device is doing during a run, and what the name of a collective says about it."""
 
+import re
 from enum import IntEnum
+from functools import lru_cache
 
 from cannstream.events.table import EventTemplate, Ints, Table, memoized
 
@@ -34,3 +36,15 @@ def _role(template: EventTemplate) -> Role:
     if kind == "hccl":
         return Role.PEER_WAIT if "WAIT" in f"{task_type} {run.get('op_name', '')}".upper() else Role.TRANSFER
     return Role.OTHER_WORK if kind is None or any(word in task_type for word in _WORKING_TYPES) else Role.NOTHING
+
+
+@lru_cache(maxsize=1024)
+def operator_of(name: str) -> str | None:
+    """`allreduce` for `hcom_allReduce__503_0_1` and for `HcomAllReduce`. None for a name that has not arrived."""
+    found = re.match(r"(?:hcom|hccl)?_?([a-z]{1,64})", name.rpartition("/")[2].lower())
+    return found[1] if found else None
+
+
+def is_paired(operator: str | None) -> bool:
+    """Whether it is between two ranks, so that the rest of the group need not launch it."""
+    return operator is not None and any(word in operator for word in ("send", "recv", "receive"))

@@ -7,6 +7,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+# Marks a Kafka message that holds many events, as an array in their own encoding.
+PACKED_HEADER = "packed"
+
 Name = str | None
 Number = int | None
 Flag = bool | None

@@ -18,8 +18,7 @@ import orjson
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka import errors as kafka_errors
 
-from cannstream.events import packing
-from cannstream.events.types import CLASSES
+from cannstream.events.types import CLASSES, PACKED_HEADER
 from cannstream.kafka import internals
 from cannstream.kafka.connection import Address, BrokerError, KafkaOptions, connection_arguments, parse_address
 
@@ -231,7 +230,7 @@ def decode(message: ConsumerRecord) -> list[Event]:
     values: list[Any] = [None]
     with contextlib.suppress(KeyError, TypeError, ValueError):
         value = _DECODERS[headers.get("encoding", b"json")](message.value)
-        values = value if packing.HEADER in headers and isinstance(value, list) else [value]
+        values = value if PACKED_HEADER in headers and isinstance(value, list) else [value]
     events: list[Event] = [each for each in values if isinstance(each, dict) and "type" in each and "id" in each]
     if len(events) < len(values):
         what = "part of offset" if events else "offset"

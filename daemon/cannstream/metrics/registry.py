@@ -22,7 +22,7 @@ from cannstream.metrics.catalog import Spec, check_label_name
 from cannstream.metrics.devices import Timeline
 from cannstream.metrics.health import Health, SinkFigures
 from cannstream.metrics.progress import Backlog, Counters
-from cannstream.metrics.tally import OTHER, Key, label_value
+from cannstream.metrics.series import OTHER, Key, label_value
 from cannstream.metrics.workload import STEP_BUCKETS, Workload
 
 __all__ = ["CaptureMetrics", "Metrics", "check_label_name"]

@@ -11,7 +11,7 @@ from cannstream.events.table import Choice, EventTemplate, SharedValue, Table, m
 from cannstream.metrics import catalog
 from cannstream.metrics.catalog import Spec
 from cannstream.metrics.devices import Timeline
-from cannstream.metrics.tally import Key, Tally
+from cannstream.metrics.series import Key, Tally
 
 UNKNOWN = "unknown"
 NS_PER_SECOND = 1e9

@@ -16,8 +16,9 @@ import msgpack
 import orjson
 import uvloop
 
-from cannstream.events import packing
+from cannstream.events.encoding import pack
 from cannstream.events.table import VERSION
+from cannstream.events.types import PACKED_HEADER
 from cannstream.kafka.connection import SMALLEST_MESSAGE_LIMIT, Address, BrokerError, KafkaOptions, connection_arguments
 from cannstream.kafka.producer import BatchTooLarge, Disconnected, Producer, ProduceRequest
 from cannstream.kafka.record_batch import Messages
@@ -204,7 +205,7 @@ class KafkaSink(QueuedSink):
             headers = [("type", chunk.type.encode()), *common]
             if self._options.pack:
                 # A pack is made from the batch as planned, so it shrinks with a batch that was refused as too large.
-                yield Messages(chunk.key, [*headers, (packing.HEADER, b"1")], [packing.pack(events, self._encoding)])
+                yield Messages(chunk.key, [*headers, (PACKED_HEADER, b"1")], [pack(events, self._encoding)])
             else:
                 yield Messages(chunk.key, headers, events)
 

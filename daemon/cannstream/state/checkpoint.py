@@ -13,12 +13,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from cannstream.associate.batches import Flip
-from cannstream.associate.device_batches import Wrap
+from cannstream.associate.batches import Flip, Wrap
+from cannstream.associate.collectives import CollectiveCounts
 from cannstream.associate.late import Unresolved
-from cannstream.associate.sequence import CollectiveCounts
+from cannstream.capture.decode import OpenEdges
 from cannstream.capture.dictionaries import Bookmark
-from cannstream.capture.edges import OpenEdges
 from cannstream.capture.follow import Cursor
 from cannstream.capture.index import Block
 from cannstream.capture.info import CaptureInfo, Clock
