@@ -19,6 +19,8 @@ _NEVER = np.iinfo(np.int64).max
 
 
 class _TimesState(Struct):
+    """What `CollectiveTimes` saves."""
+
     groups: list[str] = []
     pending: bytes = b""
 

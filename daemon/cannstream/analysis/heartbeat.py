@@ -2,9 +2,8 @@
 
 from contextlib import suppress
 
-import msgspec
 import numpy as np
-from msgspec.structs import astuple
+import orjson
 
 from cannstream.analysis.analyzer import AnalyzerOutput
 from cannstream.events.roles import is_paired, operator_of
@@ -15,12 +14,6 @@ MOST_GROUPS = 256
 _PAUSE_SECONDS = 1.0
 
 
-class _Saved(msgspec.Struct):
-    last_seqs: dict[str, int]
-    latest_ns: int
-    paired: bool
-
-
 class Heartbeat:
     """Emits `heartbeat` while no collectives are sent. It tells of the daemon, so it sees events as first sent."""
 
@@ -28,8 +21,9 @@ class Heartbeat:
         self._rank = rank
         self._last_seqs: dict[str, int] = {}
         self._latest_ns, self._paired = 0, False
-        with suppress(msgspec.DecodeError, UnicodeDecodeError):
-            self._last_seqs, self._latest_ns, self._paired = astuple(msgspec.json.decode(saved or b"", type=_Saved))
+        with suppress(ValueError, LookupError, TypeError):
+            state = orjson.loads(saved or b"")
+            self._last_seqs, self._latest_ns, self._paired = state["last_seqs"], state["latest_ns"], state["paired"]
         # After a restart, the first one tells the writer which groups the capture has.
         self._is_due = bool(self._last_seqs)
         self._has_beaten = False
@@ -59,4 +53,4 @@ class Heartbeat:
         return [output]
 
     def state(self) -> bytes:
-        return msgspec.json.encode(_Saved(self._last_seqs, self._latest_ns, self._paired))
+        return orjson.dumps({"last_seqs": self._last_seqs, "latest_ns": self._latest_ns, "paired": self._paired})

@@ -20,6 +20,8 @@ MAX_FINDINGS_OF_A_RULE = 10
 
 
 class _RulesState(Struct):
+    """What `HostRules` saves."""
+
     # By what is counted, and then by what tells its cases apart.
     counts: dict[str, dict[Key, Count]] = {}
     first_ns: int = 0
@@ -64,28 +66,28 @@ class HostRules(Analyzer):
     def _count(self, table: Table) -> None:
         times, templates = _times(table), table.templates
         if table.type == "api":
-            calls = templates.classified(rules.sort_call)
+            calls = templates.classified(rules.classify_call)
             if any(calls.values):
                 self._add(calls, times, np.maximum(times - table.numbers("time_ns"), 0))
             return
         state = self._state
         state.first_ns, state.last_ns = state.first_ns or int(times[0]), max(state.last_ns, int(times[-1]))
         templates = templates.compact()
-        self._add(templates.classified(rules.sort_task), times)
+        self._add(templates.classified(rules.classify_task), times)
         has_hccl = np.array(["hccl" in template.fields for template in templates.values])
         if has_hccl.any():
             rows = np.flatnonzero(has_hccl[templates.index])
-            self._add(table.shared("hccl")[rows].classified(rules.sort_transfer), times[rows])
+            self._add(table.shared("hccl")[rows].classified(rules.classify_transfer), times[rows])
 
-    def _add(self, column: Choice[rules.Sorts], times: Ints, ns: Ints | None = None) -> None:
+    def _add(self, column: Choice[rules.Classes], times: Ints, ns: Ints | None = None) -> None:
         state, rows = self._state, np.bincount(column.index)
         firsts = np.empty_like(rows)
         firsts[column.index[::-1]] = times[::-1]
         lengths = rows if ns is None else np.bincount(column.index, ns).astype(np.int64)
-        for sorts, number, first_ns, length in zip(
+        for classes, number, first_ns, length in zip(
             column.values, rows.tolist(), firsts.tolist(), lengths.tolist(), strict=True
         ):
-            for name, key in sorts:
+            for name, key in classes:
                 counts = state.counts.setdefault(name, {})
                 count = counts.get(key) or counts.setdefault(key, Count(first_ns))
                 count.number += number
@@ -97,19 +99,19 @@ class HostRules(Analyzer):
 
     def _judge(self, now_ns: int, *, final: bool) -> Iterator[AnalyzerOutput]:
         state, tracker = self._state, self._state.tracker
-        record = rules.Observations(state.counts, self.facts.cores, state.last_ns - state.first_ns, state.period)
+        seen = rules.Observations(state.counts, self.facts.cores, state.last_ns - state.first_ns, state.period)
         emitted = Counter(entry.fields["rule"] for entry in tracker.entries.values())
-        upheld = set()
-        for violation in sorted(rules.judge(record), key=lambda violation: (-violation.weight, violation.about)):
+        holding = set()
+        for violation in sorted(rules.judge(seen), key=lambda violation: (-violation.weight, violation.about)):
             rule = violation.fields["rule"]
             suffix = f"{rule}-{hashlib.blake2s(violation.about.encode(errors='replace'), digest_size=6).hexdigest()}"
             if suffix not in tracker.entries:
                 if emitted[rule] >= MAX_FINDINGS_OF_A_RULE:
                     continue
                 emitted[rule] += 1
-            upheld.add(suffix)
-            yield from tracker.uphold(suffix, violation.fields, violation.weight, final=final)
-        for suffix in sorted(tracker.entries.keys() - upheld):
+            holding.add(suffix)
+            yield from tracker.report(suffix, violation.fields, violation.weight, final=final)
+        for suffix in sorted(tracker.entries.keys() - holding):
             yield from tracker.clear(suffix, now_ns)
 
 

@@ -32,6 +32,8 @@ ADVICE = (
 
 
 class _Period(Struct, array_like=True):
+    """The sums of one period that has been closed."""
+
     begin_ns: int
     end_ns: int
     runs: int
@@ -40,6 +42,8 @@ class _Period(Struct, array_like=True):
 
 
 class _Device(Struct):
+    """A device's two open periods, and the last few that were closed."""
+
     first_ns: int
     # When its latest run ended.
     last_ns: int
@@ -52,6 +56,8 @@ class _Device(Struct):
 
 
 class _IdleState(Struct):
+    """What `IdleDevice` saves."""
+
     # Its own alone, unless release 0.1.0 saved it.
     devices: dict[int, _Device] = {}
     calls: HostCalls = field(default_factory=HostCalls)
@@ -142,7 +148,7 @@ class IdleDevice(Analyzer):
             "basis": "device",
             "device_id": number,
         }
-        yield from tracker.uphold(suffix, fields, 1, final=final)
+        yield from tracker.report(suffix, fields, 1, final=final)
 
 
 def _add(device: _Device, begins: Ints, ends: Ints, submitted: Ints) -> None:

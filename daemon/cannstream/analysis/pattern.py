@@ -22,16 +22,22 @@ ENOUGH_LAUNCHES, ENOUGH_NS = 4096, 2_000_000_000
 
 
 class Step(NamedTuple):
+    """The launches from one opening to the next."""
+
     begin_ns: int
     end_ns: int
     launches: int
 
 
 class NoPattern(NamedTuple):
+    """No steps can be told from this time on."""
+
     since_ns: int
 
 
 class Pattern(Struct):
+    """Gives the same steps however the launches are cut into calls of `add`."""
+
     # The latest launches, and the times of the last `TIMED` of them.
     history: bytes = b""
     times: bytes = b""

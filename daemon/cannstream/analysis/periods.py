@@ -1,4 +1,4 @@
-"""Fixed periods of the capture's own time. Verdicts fall at their ends, so where a window is cut changes none."""
+"""Fixed periods of the capture's own time. Rules are judged at their ends, so where a window is cut changes none."""
 
 from collections.abc import Iterator
 from itertools import pairwise

@@ -20,7 +20,7 @@ MAX_NAME = 128
 UNKNOWN = "unknown"
 
 _CORE_KINDS = {"AI_CORE": 0, "MIX_AIC": 0, "AI_VECTOR_CORE": 1, "MIX_AIV": 1}
-_CALL_SORTS = {
+_CALL_CLASSES = {
     "aclopCompileAndExecute": "compiles",
     "aclrtSynchronizeStream": "synchronizes",
     "aclrtMalloc": "memory",
@@ -43,10 +43,12 @@ ADVICE = {
 
 # A name, and three numbers whose meaning goes with what is counted.
 Key = tuple[str, int, int, int]
-Sorts = tuple[tuple[str, Key], ...]
+Classes = tuple[tuple[str, Key], ...]
 
 
 class Count(Struct, array_like=True):
+    """How often one case has occurred, and how long it took."""
+
     first_ns: int
     number: int = 0
     ns: int = 0
@@ -55,6 +57,8 @@ class Count(Struct, array_like=True):
 
 
 class Observations(NamedTuple):
+    """All that a rule may go by."""
+
     counts: Mapping[str, Mapping[Key, Count]]
     cores: Mapping[int, tuple[int | None, int | None]]
     elapsed_ns: int
@@ -65,6 +69,8 @@ class Observations(NamedTuple):
 
 
 class Violation(NamedTuple):
+    """A rule holds, with this weight, and these are its finding's fields."""
+
     # Tells apart the findings of one rule.
     about: str
     weight: int
@@ -72,7 +78,7 @@ class Violation(NamedTuple):
 
 
 @memoized
-def sort_task(template: EventTemplate) -> Sorts:
+def classify_task(template: EventTemplate) -> Classes:
     task = template.fields
     if task.get("task_type") == "MODEL_EXECUTE":
         return (("replays", ("", 0, 0, 0)),)
@@ -83,23 +89,25 @@ def sort_task(template: EventTemplate) -> Sorts:
     # A static graph reports a kernel once, however often it runs.
     where = "graph" if "model_id" in task and not compute.get("dynamic") else "eager"
     core, blocks = compute.get("core_type"), compute.get("block_num")
-    sorts = [("launches", ("", 0, 0, 0))]
+    classes = [("launches", ("", 0, 0, 0))]
     if core == "AI_CPU" and name != UNKNOWN and task.get("api", {}).get("name") != "step_info":
-        sorts.append(("ai_cpu", (name, int(where == "graph"), 0, 0)))
+        classes.append(("ai_cpu", (name, int(where == "graph"), 0, 0)))
     if core in _CORE_KINDS and blocks and "device_id" in task:
-        sorts.append((f"{where}_blocks", (name, task["device_id"], _CORE_KINDS[core], blocks)))
-    return tuple(sorts)
+        classes.append((f"{where}_blocks", (name, task["device_id"], _CORE_KINDS[core], blocks)))
+    return tuple(classes)
 
 
 @memoized
-def sort_call(template: EventTemplate) -> Sorts:
+def classify_call(template: EventTemplate) -> Classes:
     name = template.fields.get("name", "") if template.fields["level"] == "acl" else ""
-    return tuple((sort, (name[:MAX_NAME], 0, 0, 0)) for start, sort in _CALL_SORTS.items() if name.startswith(start))
+    return tuple(
+        (counter, (name[:MAX_NAME], 0, 0, 0)) for start, counter in _CALL_CLASSES.items() if name.startswith(start)
+    )
 
 
 @memoized
-def sort_transfer(piece: SharedValue) -> Sorts:
-    hccl = piece.value or {}
+def classify_transfer(shared: SharedValue) -> Classes:
+    hccl = shared.value or {}
     size, transport = hccl.get("bytes"), hccl.get("transport")
     if not size or transport not in SMALL_BYTES:
         return ()
@@ -115,9 +123,9 @@ def sort_transfer(piece: SharedValue) -> Sorts:
     )
 
 
-def judge(record: Observations) -> Iterator[Violation]:
+def judge(seen: Observations) -> Iterator[Violation]:
     for rule in (_unaligned, _small, _block_counts, _ai_cpu, _compiles, _synchronizes, _memory):
-        yield from rule(record)
+        yield from rule(seen)
 
 
 Cases = list[tuple[Key, Count]]
@@ -138,8 +146,8 @@ def _commonest(cases: Cases) -> Key:
     return max(cases, key=lambda case: case[1].number)[0]
 
 
-def _is_recent(record: Observations, cases: Cases) -> bool:
-    return any(record.period - count.period < LAPSE_PERIODS for _, count in cases)
+def _is_recent(seen: Observations, cases: Cases) -> bool:
+    return any(seen.period - count.period < LAPSE_PERIODS for _, count in cases)
 
 
 def _violation(rule: str, about: str, cases: Cases, summary: str, evidence: Fields, **more: Any) -> Violation:
@@ -148,17 +156,17 @@ def _violation(rule: str, about: str, cases: Cases, summary: str, evidence: Fiel
     return Violation(about, _total(cases), fields | {"basis": "host"})
 
 
-def _unaligned(record: Observations) -> Iterator[Violation]:
-    for group, cases in _by_name(record.of("unaligned")):
+def _unaligned(seen: Observations) -> Iterator[Violation]:
+    for group, cases in _by_name(seen.of("unaligned")):
         number, size = _total(cases), _commonest(cases)[1]
         summary = f"Group {group} makes SDMA transfers of sizes such as {size:,} bytes, not a multiple of 512."
         evidence = {"transfers": number, "commonest_bytes": size}
         yield _violation("unaligned_transfers", group, cases, summary, evidence, group=group)
 
 
-def _small(record: Observations) -> Iterator[Violation]:
+def _small(seen: Observations) -> Iterator[Violation]:
     for transport, limit in SMALL_BYTES.items():
-        for group, cases in _by_name(record.of(transport)):
+        for group, cases in _by_name(seen.of(transport)):
             small = [(key, count) for key, count in cases if key[1]]
             number, total = _total(small), _total(cases)
             if number >= OFTEN and number > SMALL_SHARE * total:
@@ -169,13 +177,13 @@ def _small(record: Observations) -> Iterator[Violation]:
                 yield _violation("small_transfers", f"{transport} {group}", small, summary, evidence, group=group)
 
 
-def _block_counts(record: Observations) -> Iterator[Violation]:
+def _block_counts(seen: Observations) -> Iterator[Violation]:
     def cores(key: Key) -> int:
-        return record.cores.get(key[1], (None, None))[key[2]] or 1
+        return seen.cores.get(key[1], (None, None))[key[2]] or 1
 
-    in_graphs = record.of("graph_blocks")
+    in_graphs = seen.of("graph_blocks")
     graph_names = {key[0] for key, _ in in_graphs}
-    for name, cases in _by_name([*record.of("eager_blocks"), *in_graphs]):
+    for name, cases in _by_name([*seen.of("eager_blocks"), *in_graphs]):
         uneven = [(key, count) for key, count in cases if key[3] % cores(key)]
         if (number := _total(uneven)) >= (1 if name in graph_names else OFTEN):
             key = _commonest(uneven)
@@ -187,8 +195,8 @@ def _block_counts(record: Observations) -> Iterator[Violation]:
             yield _violation("block_count", name, uneven, summary, evidence)
 
 
-def _ai_cpu(record: Observations) -> Iterator[Violation]:
-    for name, cases in _by_name(record.of("ai_cpu")):
+def _ai_cpu(seen: Observations) -> Iterator[Violation]:
+    for name, cases in _by_name(seen.of("ai_cpu")):
         if (number := _total(cases)) >= OFTEN or any(key[1] for key, _ in cases):
             summary = f"{name} runs on the AI CPU, which is much slower than the AI Cores."
             yield _violation("ai_cpu_operator", name, cases, summary, {"op_type": name, "launches": number})
@@ -199,27 +207,27 @@ def _call_evidence(cases: Cases) -> Fields:
     return {"calls": _total(cases), "total_ns": sum(count.ns for _, count in cases), "by_call": calls}
 
 
-def _compiles(record: Observations) -> Iterator[Violation]:
-    cases = record.of("compiles")
-    if _total(cases) >= OFTEN and _is_recent(record, cases):
+def _compiles(seen: Observations) -> Iterator[Violation]:
+    cases = seen.of("compiles")
+    if _total(cases) >= OFTEN and _is_recent(seen, cases):
         summary = f"{_total(cases):,} operators were launched through aclopCompileAndExecute, which may compile them."
         yield _violation("online_compilation", "", cases, summary, _call_evidence(cases))
 
 
-def _synchronizes(record: Observations) -> Iterator[Violation]:
-    cases, launches = record.of("synchronizes"), _total(record.of("launches"))
+def _synchronizes(seen: Observations) -> Iterator[Violation]:
+    cases, launches = seen.of("synchronizes"), _total(seen.of("launches"))
     # A graph's replays launch nothing, and rightly end in a wait.
-    number = _total(cases) - _total(record.of("replays"))
-    if number >= OFTEN and OFTEN <= launches <= 2 * number and _is_recent(record, cases):
+    number = _total(cases) - _total(seen.of("replays"))
+    if number >= OFTEN and OFTEN <= launches <= 2 * number and _is_recent(seen, cases):
         summary = f"The host waited for a stream {number:,} times in {launches:,} kernel launches."
         yield _violation("frequent_synchronization", "", cases, summary, _call_evidence(cases) | {"launches": launches})
 
 
-def _memory(record: Observations) -> Iterator[Violation]:
-    cases = record.of("memory")
+def _memory(seen: Observations) -> Iterator[Violation]:
+    cases = seen.of("memory")
     evidence = _call_evidence(cases)
     number, spent_ns = evidence["calls"], evidence["total_ns"]
-    is_much = number >= MEMORY_CALLS and spent_ns >= max(MEMORY_NS, MEMORY_SHARE * record.elapsed_ns)
-    if is_much and _is_recent(record, cases):
+    is_much = number >= MEMORY_CALLS and spent_ns >= max(MEMORY_NS, MEMORY_SHARE * seen.elapsed_ns)
+    if is_much and _is_recent(seen, cases):
         summary = f"{number:,} calls that allocate or free memory took {spent_ns / 1e6:,.0f} ms."
         yield _violation("memory_calls", "", cases, summary, evidence)

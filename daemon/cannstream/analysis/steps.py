@@ -18,6 +18,8 @@ _LAUNCH, _MARK, _EXECUTE, _NUMBERED = 1, 2, 4, 8
 
 
 class _StepsState(Struct):
+    """What `Steps` saves."""
+
     pattern: Pattern = field(default_factory=Pattern)
     steps: int = 0
     # The time of the `unknown` that no step has followed.

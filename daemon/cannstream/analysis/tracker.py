@@ -12,6 +12,8 @@ GROWTH = 10
 
 
 class _Finding(Struct):
+    """A finding as it was last emitted."""
+
     fields: Fields
     weight: int
 
@@ -24,7 +26,7 @@ class FindingTracker(Struct):
     def is_open(self, suffix: str) -> bool:
         return suffix in self.entries and self.entries[suffix].fields["state"] == "open"
 
-    def uphold(self, suffix: str, fields: Fields, weight: int, *, final: bool) -> Iterator[AnalyzerOutput]:
+    def report(self, suffix: str, fields: Fields, weight: int, *, final: bool) -> Iterator[AnalyzerOutput]:
         entry, fields = self.entries.get(suffix), fields | {"state": "open"}
         if entry and self.is_open(suffix) and (fields == entry.fields if final else weight < GROWTH * entry.weight):
             return

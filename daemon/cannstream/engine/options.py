@@ -10,6 +10,8 @@ from cannstream.events.table import DEFAULT_TYPES
 
 @dataclass(frozen=True, slots=True)
 class EventOptions:
+    """Holds the settings that `run` and `replay` share: which events are sent, and with which labels."""
+
     encoding: str = "json"
     types: tuple[str, ...] = DEFAULT_TYPES
     node: str = field(default_factory=socket.gethostname)

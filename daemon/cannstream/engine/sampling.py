@@ -19,6 +19,8 @@ MAX_EDGES = 2048
 
 
 class _SamplerState(Struct):
+    """What `StepSampler` saves."""
+
     steps: bytes
     # Times at which sending stops and starts in turn. All before the first is sent.
     edges: list[int] = []
