@@ -20,7 +20,7 @@ from cannstream.engine.engine import Engine
 from cannstream.engine.event_writer import EventWriter
 from cannstream.engine.options import EventOptions
 from cannstream.errors import CommandError
-from cannstream.metrics.progress import Totals
+from cannstream.metrics.progress import Counters
 from cannstream.service import allocation, replay, session, watchlist
 from cannstream.sinks.base import SinkError
 from cannstream.sinks.immediate import ImmediateSink
@@ -168,7 +168,7 @@ def test_replay_goes_on(tmp_path, monkeypatch, owner, name, error):
     sabotage(monkeypatch, owner, name, error)
     sink = ImmediateSink(lambda chunk: events.extend(chunk.events))
     with pytest.raises(CommandError, match=r"cannot read .*BAD"):
-        time.run(replay.replay([tmp_path], EventOptions(node="node"), sink, Totals(), lambda _: None))
+        time.run(replay.replay([tmp_path], EventOptions(node="node"), sink, Counters(), lambda _: None))
     time.loop.close()
     assert [event for event in winners(b"\n".join(events)) if event["capture"] == "GOOD"] == expected
 

@@ -163,6 +163,20 @@ def test_what_cannot_be_read_is_not_lost(tmp_path, modes_apply, what, workers, r
         assert daemon.metric("captures") == daemon.metric("captures", state="finished") == 1
 
 
+@pytest.mark.parametrize("what", ["job/PROF/device_0", "job/PROF/device_0/data"])
+def test_a_device_that_can_be_read_again_is_no_longer_left_out(tmp_path, modes_apply, what):
+    with ManualDaemon(tmp_path) as daemon:
+        capture = running(daemon)
+        (daemon.watched / what).chmod(0)
+        daemon.kill()
+        daemon.start()
+        daemon.advance(10)
+        assert daemon.states() == ["began", "lost"]
+        (daemon.watched / what).chmod(0o750)
+        daemon.advance(13)
+        assert_ends_as_replay_does(daemon, capture)
+
+
 @pytest.mark.parametrize("how", ["same inodes", "new inodes"])
 def test_nothing_is_lost_while_the_watched_folder_is_missing(tmp_path, how):
     with ManualDaemon(tmp_path) as daemon:

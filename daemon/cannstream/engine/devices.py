@@ -15,7 +15,7 @@ from cannstream.capture.info import (
     read_device_clock,
     read_device_info,
 )
-from cannstream.capture.losses import Loss, SliceGone, take_all
+from cannstream.capture.losses import SliceGone
 from cannstream.capture.records import LAST_STAMP
 from cannstream.engine.device import Device, OnSent
 from cannstream.engine.event_writer import EventWriter
@@ -48,7 +48,8 @@ class Devices:
         self.found: dict[int, Device] = {}
         self.counters = Counters()
         self._task_lookup = TaskLookup(with_batches=info.counts_flips)
-        self._losses: list[Loss] = []
+        # Why each device could not be read at the last try, or None if it could.
+        self.problems: dict[int, str | None] = {}
         self._next_poll = self._next_search = 0.0
         self._on_sent = sent if info.platform in READABLE_PLATFORMS else None
         if sent and not self._on_sent:
@@ -74,9 +75,6 @@ class Devices:
     def backlog_bytes(self) -> int:
         return sum(device.backlog_bytes() for device in self.found.values())
 
-    def take_losses(self) -> list[Loss]:
-        return take_all(self._losses) + [loss for device in self.found.values() for loss in device.take_losses()]
-
     def read(self, now: float, host_clock: Clock, *, finished: bool) -> Iterator[None]:
         """Device logs grow seldom, so they are polled seldom."""
         if not self._on_sent or not (finished or now >= self._next_poll):
@@ -96,8 +94,9 @@ class Devices:
                     self.counters.bytes_read += arrival.size
                     self.counters.records[arrival.tag] += len(arrival.records or ())
                     yield
+                self.problems[number] = None
             except PermissionError as error:
-                self._left_out(number, error)
+                self.problems[number] = describe(error)
 
     def tasks_added(self, table: Table, clock: Clock) -> None:
         if self._on_sent:
@@ -149,11 +148,7 @@ class Devices:
                 self.found[number].cores = (info.ai_cores, info.vector_cores)
         except (OSError, CaptureError) as error:
             if finished or isinstance(error, PermissionError):
-                self._left_out(number, error)
-
-    def _left_out(self, number: int, error: Exception) -> None:
-        detail = f"Runs of device {number} are left out: {describe(error)}."
-        self._losses.append(Loss("damaged", f"device-{number}", detail))
+                self.problems[number] = describe(error)
 
 
 @cache

@@ -204,11 +204,18 @@ class Engine:
 
     def report_losses(self, end_ns: int | None = None) -> None:
         self._judge_deletions(self.watermark)
-        own = take_all(self._reader.losses, self._running.losses)
-        for loss in (*self.files.take_losses(), *own, *self._devices.take_losses()):
+        own, devices = take_all(self._reader.losses, self._running.losses), self._devices.found
+        for loss in (
+            *self.files.take_losses(),
+            *own,
+            *(loss for each in devices.values() for loss in each.take_losses()),
+        ):
             self.lifecycle.lost(loss, self.clock)
         self.lifecycle.strays("host", self.files, self.clock, end_ns)
-        for number, device in self._devices.found.items():
+        for number, problem in self._devices.problems.items():
+            loss = Loss("damaged", f"device-{number}", f"Runs of device {number} are left out: {problem}.")
+            (self.lifecycle.lost if problem else self.lifecycle.withdraw)(loss, self.clock)
+        for number, device in devices.items():
             self.lifecycle.strays(f"device_{number}", device.files, device.clock, end_ns)
         self._update_analysis()
 

@@ -71,7 +71,10 @@ class CaptureLifecycle:
         if gap := files.stray or next(after_end, None):
             self.lost(replace(loss, stamps=(gap.beyond, files.last_stamp)), clock)
         elif not files.gaps or end_ns is not None:
-            self._withdraw(_suffix(loss), clock)
+            self.withdraw(loss, clock)
+
+    def withdraw(self, loss: Loss, clock: Clock) -> None:
+        self._withdraw(_suffix(loss), clock)
 
     def withdraw_end(self, clock: Clock) -> None:
         self._withdraw("ended", clock)

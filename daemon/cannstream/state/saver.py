@@ -11,7 +11,7 @@ from cannstream.errors import describe
 from cannstream.metrics.progress import Counters
 from cannstream.sinks.base import Sink
 from cannstream.state import checkpoint
-from cannstream.state.checkpoint import Checkpoint, CheckpointError, Publishing, Reading
+from cannstream.state.checkpoint import Checkpoint, CheckpointError, Reading
 from cannstream.state.folder import StateFolder, tombstone_key
 
 log = logging.getLogger(__name__)
@@ -46,8 +46,7 @@ class CheckpointSaver:
 
     def save_tombstone(self, saved: Checkpoint) -> None:
         """It is written at once, so that it is there after any crash that lets the news of the loss out."""
-        key = tombstone_key(saved.capture_id)
-        tombstone = replace(saved, reading=Reading(saved.reading.clock), publishing=Publishing(), devices={})
+        key, tombstone = tombstone_key(saved.capture_id), replace(saved, reading=Reading(saved.reading.clock))
         # The offer syncs it, or reports why it cannot be written.
         self.offer(key, tombstone)
         with suppress(OSError):
