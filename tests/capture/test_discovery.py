@@ -27,10 +27,10 @@ def test_captures_come_and_go(tmp_path):
     assert found(finder) == ["a/b/PROF"]
     (tmp_path / "a/b").rename(tmp_path / "c")
     assert wait_for(lambda: found(finder)) == ["c/PROF"]
-    finder.news.clear()
+    finder.changed.clear()
     shutil.rmtree(tmp_path / "c")
     assert found(finder) == []
-    assert [location.parts for location in finder.news] == [("c", "PROF")]
+    assert [location.parts for location in finder.changed] == [("c", "PROF")]
 
 
 def test_links_are_followed_only_in_the_root(tmp_path):

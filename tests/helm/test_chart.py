@@ -12,7 +12,7 @@ import yaml
 from cannstream.cli import commands
 from cannstream.cli.settings import Setting
 from cannstream.cli.values import Number, OneOf, path_pattern
-from cannstream.events.labels import WELL_KNOWN
+from cannstream.events.types import WELL_KNOWN
 from cannstream.metrics.catalog import RESERVED_LABELS
 from support.kubernetes import CHART, ROOT, helm, loaded, needs, output, render, settings
 

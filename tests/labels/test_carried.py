@@ -11,7 +11,7 @@ from cannstream.capture.path_pattern import PathPattern
 from cannstream.demo import records as r
 from cannstream.demo.writer import CaptureWriter, Origin, Process
 from cannstream.engine.options import EventOptions
-from cannstream.events.labels import job_of
+from cannstream.events.types import job_of
 from cannstream.metrics.progress import Counters
 from cannstream.metrics.registry import Metrics
 from cannstream.sinks.base import SinkStats

@@ -12,7 +12,7 @@ from cannstream.capture.labels_file import MAX_FILE_BYTES, NAME
 from cannstream.capture.path_pattern import PathPattern
 from cannstream.demo.writer import CaptureWriter
 from cannstream.engine.options import EventOptions
-from cannstream.events.labels import WELL_KNOWN
+from cannstream.events.types import WELL_KNOWN
 from cannstream.service.ownership import MAX_VALUE_LENGTH, ownership
 
 PARTS = ("team", "llama", "pod-0", "PROF")

@@ -10,12 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from cannstream.metrics.catalog import CATALOG
+from cannstream.metrics.catalog import CATALOG, check_label_name
 from cannstream.metrics.health import Health
 from cannstream.metrics.progress import Counters, HealthState
-from cannstream.metrics.registry import MAX_CAPTURES, Metrics, check_label_name
-from cannstream.metrics.series import MAX_LABEL_LENGTH
-from cannstream.metrics.workload import Workload
+from cannstream.metrics.registry import MAX_CAPTURES, Metrics
+from cannstream.metrics.workload import MAX_LABEL_LENGTH, Workload
 from cannstream.sinks.base import SinkStats
 from support.scrapes import collectives, host_task, kernel, runs, samples, series, spans, tasks, transfer, value
 
@@ -288,5 +287,5 @@ def test_the_manual_lists_every_metric():
 def test_the_manual_states_the_bounds():
     assert f"| Values of `capture` | {MAX_CAPTURES} |" in MANUAL
     assert f"| Characters in a label value | {MAX_LABEL_LENGTH} |" in MANUAL
-    for tally in Workload().tallies:
-        assert f"| Label sets of `{tally.specs[0].name}` | {tally.limit} |" in MANUAL
+    for group in Workload().counters:
+        assert f"| Label sets of `{group.specs[0].name}` | {group.limit} |" in MANUAL

@@ -22,7 +22,7 @@ MAX_TENSOR_BYTES = 64 << 20
 _BEGUN = 0
 
 
-class Graph(NamedTuple):
+class GraphStart(NamedTuple):
     stamp: int
     model: int
     original_stream: int
@@ -92,9 +92,9 @@ class AclGraphs:
     def entries(self, stream: int, task: int | None) -> list[Entry]:
         return [self.catalog.entries[at] for at in self.catalog.by_task.get((stream, task), ()) if at < self.count]
 
-    def graphs(self, stream: int) -> list[Graph]:
+    def graphs(self, stream: int) -> list[GraphStart]:
         """The graphs that a stream has belonged to, in order."""
-        return sorted({Graph(entry.stamp, entry.model, entry.subject) for entry in self.entries(stream, None)})
+        return sorted({GraphStart(entry.stamp, entry.model, entry.subject) for entry in self.entries(stream, None)})
 
     def model_ids(self, tracks: Records, batches: Ints) -> Ints:
         """A stream's n-th graph gives its model to the tasks of batch n."""
@@ -127,13 +127,13 @@ class AclGraphs:
         return entry.stamp, entry.place, self.catalog.kernels[entry.subject]
 
 
-def era_at(stamp: int, graphs: list[Graph]) -> int:
+def era_at(stamp: int, graphs: list[GraphStart]) -> int:
     """The stamp from which a stream has had the graph that it has at `stamp`. The first graph's era is 0."""
     at = bisect_right(graphs, stamp, key=lambda graph: graph.stamp) - 1
     return graphs[at].stamp if at > 0 else 0
 
 
-def era_of(entry: Entry, graphs: list[Graph]) -> int:
+def era_of(entry: Entry, graphs: list[GraphStart]) -> int:
     """A description belongs to the last graph before it with its model id, or else to the last graph before it."""
     last = bisect_right(graphs, entry.stamp, key=lambda graph: graph.stamp) - 1
     own = next((at for at in range(last, max(last - 16, -1), -1) if graphs[at].model == entry.model), last)

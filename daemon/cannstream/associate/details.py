@@ -18,7 +18,7 @@ from cannstream.associate.operator_cache import (
 )
 from cannstream.associate.paths import NONE, padded, spread_ranges
 from cannstream.associate.placement import Attached, Placement
-from cannstream.associate.rules import Namer, Span, enum_name, known
+from cannstream.associate.rules import Namer, SpanKey, enum_name, known
 from cannstream.capture.enums import (
     HCCL_DATA_TYPE,
     HCCL_LINK,
@@ -54,29 +54,29 @@ def copy_column(tracks: Records, is_copy: Flags, task_order: Ints, infos: Record
     copies = copies[np.lexsort((task_order[copies], threads, stamps))]
     calls = digest(tracks["thread"][copies], tracks["stamp"][copies])
     positions = np.arange(len(calls))
-    turns = positions - np.maximum.accumulate(np.where(np.append(True, calls[1:] != calls[:-1]), positions, 0))
+    ordinals = positions - np.maximum.accumulate(np.where(np.append(True, calls[1:] != calls[:-1]), positions, 0))
 
     info_calls = digest(infos["thread"], infos["stamp"])
     order = np.argsort(info_calls, kind="stable")
     rows = order[np.searchsorted(info_calls[order], calls, "right") - 1]
     matched = info_calls[rows] == calls
-    copies, rows, turns = copies[matched], rows[matched], turns[matched]
+    copies, rows, ordinals = copies[matched], rows[matched], ordinals[matched]
 
-    _, examples, which = distinct(digest(digest_bytes(infos.rows, 24, 40)[rows], infos["direction"][rows], turns))
-    pieces = [NOTHING]
+    _, examples, which = distinct(digest(digest_bytes(infos.rows, 24, 40)[rows], infos["direction"][rows], ordinals))
+    values = [NOTHING]
     chosen = infos.take(rows[examples])
     facts = (chosen["bytes"].tolist(), chosen["most_per_task"].tolist(), chosen["direction"].tolist())
-    for total, most, direction, turn in zip(*facts, turns[examples].tolist(), strict=True):
-        remaining = total - turn * most
+    for total, most, direction, ordinal in zip(*facts, ordinals[examples].tolist(), strict=True):
+        remaining = total - ordinal * most
         # As msprof has it, a task with nothing left to copy, or no known direction, is not a copy.
         is_real = 0 < remaining < 2**63 and direction in MEMCPY_DIRECTION
-        pieces.append(
+        values.append(
             SharedValue({"bytes": min(remaining, most), "direction": MEMCPY_DIRECTION[direction]})
             if is_real
             else NOTHING
         )
-    index[copies] = np.where(np.array([piece is not NOTHING for piece in pieces])[which + 1], which + 1, 0)
-    return Choice(pieces, index)
+    index[copies] = np.where(np.array([value is not NOTHING for value in values])[which + 1], which + 1, 0)
+    return Choice(values, index)
 
 
 class Transfers:
@@ -109,7 +109,7 @@ class Transfers:
         contents = digest_words(np.concatenate([words[:, a // 4 : b // 4] for a, b in _DESCRIBING_BYTES], axis=1))
 
         def make(task: int, namer: Namer) -> SharedValue:
-            master = namer.span_type(Span(HCCL, int(span_types[task]), 0)) == "master"
+            master = namer.span_type(SpanKey(HCCL, int(span_types[task]), 0)) == "master"
             return SharedValue(
                 {"master": master} | ({} if rows[task] == NONE else _fields(records.rows[rows[task]], namer))
             )

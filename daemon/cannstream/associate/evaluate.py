@@ -14,8 +14,8 @@ from cannstream.associate.operator_cache import (
 )
 from cannstream.associate.paths import NONE
 from cannstream.associate.placement import Placement
-from cannstream.associate.rules import Namer, Span, known, level_name
-from cannstream.associate.surplus import Surplus, of_collectives, of_fusions
+from cannstream.associate.rules import Namer, SpanKey, known, level_name
+from cannstream.associate.stale_ids import StaleIds, of_collectives, of_fusions
 from cannstream.associate.tasks import TaskBuilder
 from cannstream.associate.view import View, event_keys
 from cannstream.associate.window import Window
@@ -35,7 +35,7 @@ class Outcome:
     # The stream, task id and stamp of the kernels that a late ACL graph record could describe.
     outside_nodes: tuple[Ints, Ints, Ints] | None = None
     # By type, the keys and stamps of events that an earlier view may have had and this one has not.
-    surplus: dict[str, Surplus] = field(default_factory=dict)
+    stale: dict[str, StaleIds] = field(default_factory=dict)
 
 
 class Evaluation:
@@ -50,7 +50,7 @@ class Evaluation:
     def collectives(self) -> Collectives:
         return Collectives(self.placement)
 
-    def outcome(self, types: Collection[str], counts: Counts, *, surplus: bool = False) -> Outcome:
+    def outcome(self, types: Collection[str], counts: Counts, *, with_stale: bool = False) -> Outcome:
         """`counts` are each group's collectives before the window."""
         view, placement = self.view, self.placement
         operators = OperatorLookup(view.cache, view.names, self.window.shorten)
@@ -59,19 +59,19 @@ class Evaluation:
             builder = TaskBuilder(placement, view, operators)
             tables.append(builder.table())
             outcome.outside_nodes = builder.outside_nodes()
-            if surplus:
-                outcome.surplus["task"] = builder.surplus()
+            if with_stale:
+                outcome.stale["task"] = builder.stale()
         if "hccl_op" in types:
             if len(self.collectives):
                 tables.append(
                     self.collectives.table(view, operators, number_collectives(self.collectives.groups, counts)[0])
                 )
-            if surplus:
-                outcome.surplus["hccl_op"] = of_collectives(placement, self.collectives.nodes)
+            if with_stale:
+                outcome.stale["hccl_op"] = of_collectives(placement, self.collectives.nodes)
         if "fusion_op" in types and len(placement.fusions.records):
             tables.append(fusion_table(placement, view, operators))
-            if surplus:
-                outcome.surplus["fusion_op"] = of_fusions(placement)
+            if with_stale:
+                outcome.stale["fusion_op"] = of_fusions(placement)
         if "api" in types or ACL_CALLS in types:
             tables.append(api_table(self.window, view, operators, acl_only="api" not in types))
         outcome.tables = {table.type: table for table in tables if len(table)}
@@ -107,7 +107,7 @@ def api_table(window: Window, view: View, operators: OperatorLookup, *, acl_only
     levels, types, items = spans["level"], spans["type"], np.where(spans["level"] == ACL, 0, spans["item"])
 
     def make(row: int, namer: Namer) -> EventTemplate:
-        span = Span(int(levels[row]), int(types[row]), int(items[row]))
+        span = SpanKey(int(levels[row]), int(types[row]), int(items[row]))
         fields = {
             "time_ns": Slot("time_ns"),
             "end_ns": Slot("end_ns"),

@@ -1,4 +1,4 @@
-"""Finds the ranges of time whose events, already published, may be changed by records that have arrived since.
+"""Finds the ranges of time whose events, already sent, may be changed by records that have arrived since.
 
 The answer errs on the wide side. Comparing the events before and after tells which really changed.
 """
@@ -44,7 +44,7 @@ def _hull(one: Range | None, other: Range) -> Range:
 
 @dataclass(slots=True)
 class Unresolved:
-    """What published events lacked, and where they lie."""
+    """What sent events lacked, and where they lie."""
 
     names: dict[NameKey, Range] = field(default_factory=dict)
     # For names past the limit, which are not told apart.
@@ -106,7 +106,7 @@ class Unresolved:
 
 
 def horizon(source: Source, watermark: int) -> int:
-    """No record after this stamp can change a published event: it is where the last span with such details ends."""
+    """No record after this stamp can change a sent event: it is where the last span with such details ends."""
     ends = (spans.last[_has_details(spans)].max(initial=0) for spans in source.fetch("api_event", watermark, watermark))
     return max(watermark, int(max(ends, default=0)))
 

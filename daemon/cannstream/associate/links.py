@@ -1,4 +1,4 @@
-"""Finds the task that a device run belongs to, among tasks that are kept in a compact template."""
+"""Finds the task that a device run belongs to, among tasks that are kept in a compact form."""
 
 from dataclasses import dataclass
 from functools import cached_property

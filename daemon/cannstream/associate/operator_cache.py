@@ -100,7 +100,7 @@ class Cache(Generic[T]):
         self._weight += weight
 
 
-class Named(NamedTuple, Generic[T]):
+class CacheEntry(NamedTuple, Generic[T]):
     value: T
     missing: frozenset[NameKey]
     weight: int
@@ -113,7 +113,7 @@ class OperatorCache:
         self.clear()
 
     def clear(self) -> None:
-        self.plans, self.transfers, self.templates = (Cache[Named[Any]](_CAPACITY, _weight) for _ in range(3))
+        self.plans, self.transfers, self.templates = (Cache[CacheEntry[Any]](_CAPACITY, _weight) for _ in range(3))
         self.tensors = Cache[tuple[SharedValue, SharedValue]](_MAX_TENSORS, _tensor_count)
 
 
@@ -130,10 +130,10 @@ class OperatorLookup:
         self.names, self._shorten = names, shorten
         self.missing: set[NameKey] = set()
 
-    def choose(self, cache: Cache[Named[Any]], digests: Digests, make: Callable[[int, Namer], T]) -> Choice[T]:
+    def choose(self, cache: Cache[CacheEntry[Any]], digests: Digests, make: Callable[[int, Namer], T]) -> Choice[T]:
         """A value for each row. `make` is called with one row of each digest that the cache does not have."""
 
-        def make_all(rows: Ints) -> list[Named[Any]]:
+        def make_all(rows: Ints) -> list[CacheEntry[Any]]:
             if len(rows) > _MAX_NEW:
                 self._shorten(0.8 * _MAX_NEW / len(rows))
             made = []
@@ -141,7 +141,7 @@ class OperatorLookup:
                 namer = Namer(self.names)
                 value = make(row, namer)
                 weight = _ENTRY_WEIGHT + 4 * namer.text_size + getattr(value, "weight", 0)
-                made.append(Named(value, frozenset(namer.missing), weight))
+                made.append(CacheEntry(value, frozenset(namer.missing), weight))
             return made
 
         entries, index = cache.lookup(digests, make_all)
@@ -149,7 +149,7 @@ class OperatorLookup:
         return Choice([entry.value for entry in entries], index)
 
 
-def _weight(entry: Named[Any]) -> int:
+def _weight(entry: CacheEntry[Any]) -> int:
     return 0 if entry.missing else entry.weight
 
 

@@ -31,7 +31,7 @@ _TENSOR_SLOTS = {"inputs": Slot("inputs"), "outputs": Slot("outputs")}
 _NO_TENSORS: Fields = {"inputs": [], "outputs": []}
 
 
-class Span(NamedTuple):
+class SpanKey(NamedTuple):
     level: int
     type: int
     item: int
@@ -49,17 +49,17 @@ class Namer:
     def type_name(self, level: int, number: int) -> str:
         return self._lookup((level, number), number)
 
-    def span_type(self, span: Span) -> str:
+    def span_type(self, span: SpanKey) -> str:
         return self.type_name(span.level, span.type)
 
-    def is_step_mark(self, span: Span) -> bool:
+    def is_step_mark(self, span: SpanKey) -> bool:
         return span.level == NODE and self.span_type(span) == "step_info"
 
-    def span_name(self, span: Span) -> str:
+    def span_name(self, span: SpanKey) -> str:
         by_type = span.level in (ACL, MODEL) or span.item == 0 or self.is_step_mark(span)
         return self.span_type(span) if by_type else self.text(span.item)
 
-    def span(self, span: Span, prefix: str = "") -> Fields:
+    def span(self, span: SpanKey, prefix: str = "") -> Fields:
         times = {name: Slot(prefix + name) for name in ("begin_ns", "end_ns")}
         return {"level": level_name(span.level), "name": self.span_name(span), **times}
 
@@ -103,8 +103,8 @@ class GraphKernel(NamedTuple):
     tensors: bytes
 
 
-class Node(NamedTuple):
-    span: Span
+class NodeSpan(NamedTuple):
+    span: SpanKey
     operator: Operator | None
     attr_hash: int | None
     # From its latest context record: the ids, and the name that the record gives.
@@ -113,7 +113,7 @@ class Node(NamedTuple):
 
 
 class Communication(NamedTuple):
-    span: Span
+    span: SpanKey
     # The ids in its context records' ranges, and the contexts that its `hccl_info` records name.
     contexts: list[int]
     described: list[int]
@@ -129,8 +129,8 @@ class Track:
     model: int
     has_request: bool
     has_copy: bool
-    parent: Span | None
-    node: Node | None
+    parent: SpanKey | None
+    node: NodeSpan | None
     communication: Communication | None
     graph_kernel: GraphKernel | None
 
@@ -162,7 +162,7 @@ def tasks_of(track: Track, traits: Traits, namer: Namer, graph_tensors: Fields) 
     communication = track.communication if node else None
     is_kernel = node is not None and _is_kernel(task_type, node, communication, namer)
     in_node = api_is_node(track, namer)
-    templates = _Forms(track, task_type, namer, node.span if node and in_node else track.parent)
+    templates = _TaskTemplates(track, task_type, namer, node.span if node and in_node else track.parent)
     if node is None or not in_node:
         context = 0 if task_type in _MIXED and not traits.v6 else NO_CONTEXT
         if track.communication or not is_bare_kernel_type(task_type):
@@ -185,13 +185,15 @@ def tasks_of(track: Track, traits: Traits, namer: Namer, graph_tensors: Fields) 
     return [templates.task(context, compute) for context in compute_contexts] + placeholder
 
 
-def _is_kernel(task_type: str, node: Node, communication: Communication | None, namer: Namer) -> bool:
+def _is_kernel(task_type: str, node: NodeSpan, communication: Communication | None, namer: Namer) -> bool:
     if not may_be_kernel(task_type) or (communication and task_type == "FFTS_PLUS") or namer.is_step_mark(node.span):
         return False
     return node.span.item == 0 or not namer.text(node.span.item).startswith("Lccl")
 
 
-def _kernel(track: Track, node: Node, task_type: str, traits: Traits, namer: Namer) -> tuple[Fields | None, list[int]]:
+def _kernel(
+    track: Track, node: NodeSpan, task_type: str, traits: Traits, namer: Namer
+) -> tuple[Fields | None, list[int]]:
     """The description of a kernel in a node span, and the contexts that share it."""
     contexts = node.contexts if task_type in _HAS_CONTEXTS else None
     operator, attr_hash, tensors = node.operator, node.attr_hash, _TENSOR_SLOTS
@@ -254,10 +256,10 @@ def _launch_shape(track: Track, task_type: str) -> Fields:
     return {"block_num": blocks, "mix_block_num": blocks * (ratio & 7)}
 
 
-class _Forms:
+class _TaskTemplates:
     """Makes the templates of one record's tasks. Tasks that differ only in their context share one."""
 
-    def __init__(self, track: Track, task_type: str, namer: Namer, api: Span | None) -> None:
+    def __init__(self, track: Track, task_type: str, namer: Namer, api: SpanKey | None) -> None:
         self._track, self._task_type = track, task_type
         self._kernel_name = namer.text(track.kernel) if track.kernel else None
         self._api = namer.span(api) if api else None

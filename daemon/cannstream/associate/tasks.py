@@ -6,7 +6,7 @@ from itertools import chain
 
 import numpy as np
 
-from cannstream.associate import rules, surplus
+from cannstream.associate import rules, stale_ids
 from cannstream.associate.batches import stream_keys
 from cannstream.associate.details import (
     MAX_CONTEXTS,
@@ -26,7 +26,7 @@ from cannstream.associate.operator_cache import (
 )
 from cannstream.associate.paths import NONE, padded, spread_ranges
 from cannstream.associate.placement import Attached, Placed, Placement
-from cannstream.associate.rules import Namer, Span
+from cannstream.associate.rules import Namer, SpanKey
 from cannstream.associate.view import View, event_keys
 from cannstream.capture.records import NO_ID, RUNTIME, TRACK_WITH_LAUNCH, UNAGING, Flags, Ints
 from cannstream.events.table import Choice, Column, EventTemplate, Table
@@ -55,9 +55,9 @@ def model_columns(placement: Placement, tasks: Placed, batches: Ints, view: View
     return models, np.where(in_model, placement.paths.column("request")[tasks.model].astype(np.int64), NO_ID)
 
 
-def span_at(placement: Placement, position: int) -> Span:
+def span_at(placement: Placement, position: int) -> SpanKey:
     _, level, span_type, *_, item = placement.paths.spans.rows[position].item()
-    return Span(level, span_type, item)
+    return SpanKey(level, span_type, item)
 
 
 def span_digests(placement: Placement) -> Digests:
@@ -152,9 +152,9 @@ class TaskBuilder:
         rows = np.flatnonzero(bare & self._of_type(rules.is_bare_kernel_type))
         return stream_keys(self._tracks)[rows], self._task_ids[rows], self._tracks["stamp"][rows]
 
-    def surplus(self) -> surplus.Surplus:
+    def stale(self) -> stale_ids.StaleIds:
         is_ffts = self._of_type(lambda name: name == "FFTS_PLUS")
-        return surplus.of_tasks(self._placement, self._counts, self._of_type(rules.may_be_kernel), is_ffts)
+        return stale_ids.of_tasks(self._placement, self._counts, self._of_type(rules.may_be_kernel), is_ffts)
 
     def _of_type(self, test: Callable[[str], bool]) -> Flags:
         return np.array(list(map(test, self._types.values)), bool)[self._types.index]
@@ -238,7 +238,7 @@ class TaskBuilder:
         )
         return track, complete
 
-    def _node(self, span: int) -> rules.Node:
+    def _node(self, span: int) -> rules.NodeSpan:
         placement = self._placement
         attribute, context = placement.attributes.latest[span], placement.node_contexts.latest[span]
         contexts, contexts_name = None, 0
@@ -247,7 +247,7 @@ class TaskBuilder:
             contexts = ids[:count].tolist()
         attr_hash = None if attribute == NONE else int(placement.attributes.records["attr_hash"][attribute])
         operator = operator_at(placement.basics, placement.basics.latest[span])
-        return rules.Node(span_at(placement, span), operator, attr_hash, contexts, contexts_name)
+        return rules.NodeSpan(span_at(placement, span), operator, attr_hash, contexts, contexts_name)
 
     def _communication(self, span: int, row: int) -> tuple[rules.Communication, bool]:
         if self._past_limit[row]:

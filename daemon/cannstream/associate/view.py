@@ -1,4 +1,4 @@
-"""All that decides a capture's events, at one moment. The events are a function of this and nothing else."""
+"""All that decides a capture's events, at one snapshot. The events are a function of this and nothing else."""
 
 from dataclasses import dataclass
 

@@ -60,7 +60,7 @@ class Dictionaries:
                 self.bookmarks[name] = bookmark
 
     def follow(self, name: str, *, finished: bool, thorough: bool) -> Iterator[int]:
-        """Read what is new in one file, yielding the size of each piece."""
+        """Read what is new in one file, yielding the size of each chunk."""
         if name in self._closed and not thorough:
             return
         version = self._data.version(name)

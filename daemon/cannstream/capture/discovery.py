@@ -52,7 +52,7 @@ class Finder:
         # Each folder that cannot be read, with the reason.
         self.problems: dict[Location, str] = {}
         # Where `captures` has changed. The caller empties it.
-        self.news: set[Location] = set()
+        self.changed: set[Location] = set()
         self._tree = _Seen()
 
     def search(self) -> Iterator[None]:
@@ -108,7 +108,7 @@ class Finder:
 
     def _record(self, location: Location, capture_version: object, problem: str | None) -> None:
         if self.captures.get(location) != capture_version:
-            self.news.add(location)
+            self.changed.add(location)
         if capture_version:
             self.captures[location] = capture_version
         else:

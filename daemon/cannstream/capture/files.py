@@ -120,9 +120,9 @@ class CaptureFiles:
             stream.fresh = {}
 
     @property
-    def doubting(self) -> bool:
+    def is_waiting(self) -> bool:
         """Whether a stream is held up, waiting for bytes that should be there."""
-        return any(follower.doubting_since is not None for follower in self._followers.values())
+        return any(follower.waiting_since is not None for follower in self._followers.values())
 
     def open_span_begins(self) -> list[int]:
         return [stamp for follower in self._followers.values() for stamp, _ in follower.open_edges.values()]
@@ -161,7 +161,7 @@ class CaptureFiles:
         has_grown = False
         for follower in self._followers.values():
             if thorough:
-                follower.check_doubts(folder_changed=self._changed_since_check)
+                follower.check_holes(folder_changed=self._changed_since_check)
             for records, size in follower.follow(now, finished=finished, probe=probe):
                 self.newest.add(follower.stream.name, np.maximum(records.first, records.last), follower.last_stamp)
                 has_grown = True

@@ -1,7 +1,7 @@
 """Follows one stream as it grows: through appends, half-written records, damage, and from slice to slice.
 
 A slice is left behind once its `.done` marker agrees with its size. Where the files look unfinished instead (a slice
-is missing, has no marker, or holds zeros), the follower waits a moment, then goes on and remembers its doubt. If the
+is missing, has no marker, or holds zeros), the follower waits a moment, then goes on and remembers the hole. If the
 missing bytes turn up after all, it raises `Rewritten`.
 """
 
@@ -17,9 +17,9 @@ from cannstream.capture.records import OFFSET_MASK, Records
 from cannstream.capture.slices import closed_size
 from cannstream.capture.stream import BLOCK_BYTES, MAX_SLICE_BYTES, Stream, block_of, cut_block
 
-DOUBT_SECONDS = 2.0
+HOLE_WAIT_SECONDS = 2.0
 MAX_OPEN_EDGES = 1024
-_MAX_DOUBTS = 64
+_MAX_HOLES = 64
 # The last block is decoded again each time it grows, so it is closed early.
 _TAIL_BYTES = 64 << 10
 _ZEROS = bytes(32)
@@ -39,7 +39,7 @@ class Cursor:
     # In the slice at the cursor.
     damaged_bytes: int = 0
     closed: bool = False
-    # Ranges of places that were passed while missing or zero.
+    # The holes: ranges of places that were passed while missing or zero. Checkpoints store them under this name.
     doubts: tuple[tuple[int, int], ...] = ()
 
 
@@ -54,7 +54,7 @@ class Follower:
         self.last_stamp_before = self._last_stamp_at_cursor = 0
         # When the slice that last grew was written, in Unix nanoseconds.
         self.written_ns = 0
-        self.doubting_since: float | None = None
+        self.waiting_since: float | None = None
         self._data = data
         self.losses: list[Loss] = []
         self._version: Version | None = None
@@ -94,12 +94,12 @@ class Follower:
             if following is None:
                 if finished and version:
                     self._report_rest(version)
-                self.doubting_since = None
+                self.waiting_since = None
                 return
             if not self._leave_slice(number, following, version):
                 return
 
-    def check_doubts(self, *, folder_changed: bool) -> None:
+    def check_holes(self, *, folder_changed: bool) -> None:
         """Look again at what may have changed without a sign."""
         if self._version and self._version.size > self.cursor.end & OFFSET_MASK:
             self._version = None
@@ -154,7 +154,7 @@ class Follower:
                 return True
             gaps = self._new_gaps(decoded, len(records), size)
             zeros = [zero_run for gap in gaps if (zero_run := _zero_run(data, *gap))]
-            if zeros and self._still_doubting():
+            if zeros and self._still_waiting():
                 return False
             self._report_damage(sum(end - start for start, end in gaps))
             self._remember(*((cursor.tail + start, cursor.tail + end) for start, end in zeros))
@@ -215,7 +215,7 @@ class Follower:
         confirmed = closed_size(self._data, stream.file_at(end)) == version.size if version else self.cursor.closed
         # The profiler deletes oldest first, so there is nothing to wait for when what we were reading is gone.
         aged_out = stream.aging and version is None and end > stream.place(0)
-        if not (aged_out or (confirmed and following == number + 1)) and self._still_doubting():
+        if not (aged_out or (confirmed and following == number + 1)) and self._still_waiting():
             return False
         if version:
             self._report_rest(version)
@@ -231,14 +231,14 @@ class Follower:
         self._version, self._reported_rest = None, 0
         return True
 
-    def _still_doubting(self) -> bool:
-        if self.doubting_since is None:
-            self.doubting_since = self._now
-        return not self._finished and self._now - self.doubting_since < DOUBT_SECONDS
+    def _still_waiting(self) -> bool:
+        if self.waiting_since is None:
+            self.waiting_since = self._now
+        return not self._finished and self._now - self.waiting_since < HOLE_WAIT_SECONDS
 
-    def _remember(self, *doubts: tuple[int, int]) -> None:
-        if doubts:
-            self.cursor = replace(self.cursor, doubts=(*self.cursor.doubts, *doubts)[-_MAX_DOUBTS:])
+    def _remember(self, *holes: tuple[int, int]) -> None:
+        if holes:
+            self.cursor = replace(self.cursor, doubts=(*self.cursor.doubts, *holes)[-_MAX_HOLES:])
 
     def _report_missing(self, start: int, following: int) -> None:
         first, last = self.stream.slice_of(start), following - 1

@@ -12,7 +12,7 @@ import numpy as np
 from cannstream.capture.decode import OpenEdges
 from cannstream.capture.records import SLICE_SHIFT, Ints
 
-# A summary merges published blocks into about this many extents.
+# A summary merges the blocks behind the watermark into about this many extents.
 _SUMMARY_EXTENTS = 16
 _NEWEST = 8
 

@@ -12,7 +12,7 @@ class Loss:
     subject: str
     detail: str
     file: str | None = None
-    # All that is lost under this subject so far, and how much of it is news.
+    # All that is lost under this subject so far, and how much of it is new.
     bytes: int | None = None
     new_bytes: int = 0
     # The first and last stamp, where they are known.

@@ -26,10 +26,10 @@ _ENTRY = re.compile(r"[\s\0\ufeff]*(?:([0-9]{1,5})_)?([0-9]{1,20}) *:(.*)", re.D
 
 @dataclass(frozen=True, slots=True)
 class Names:
-    """A dictionary as it stood at one moment."""
+    """A dictionary as it stood at one snapshot."""
 
     latest: Mapping[NameKey, str]
-    # What has changed in `latest` since, with the name of that moment.
+    # What has changed in `latest` since, with the name that it had then.
     earlier: Mapping[NameKey, str | None]
 
     def get(self, key: NameKey) -> str | None:

@@ -57,8 +57,8 @@ class PathPattern:
 
 
 def _step(part: str) -> _Step:
-    pieces = _HOLE.split(part)
-    texts, holes = pieces[::2], pieces[1::2]
+    fragments = _HOLE.split(part)
+    texts, holes = fragments[::2], fragments[1::2]
     if any("{" in text or "}" in text for text in texts):
         raise ValueError(f"{part!r} has a brace without its partner")
     if not all(texts[1:-1]):

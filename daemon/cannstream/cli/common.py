@@ -26,8 +26,8 @@ from cannstream.cli.values import (
 )
 from cannstream.engine.options import EventOptions
 from cannstream.errors import CommandError
-from cannstream.events.labels import WELL_KNOWN
 from cannstream.events.table import DEFAULT_TYPES, EVENT_TYPES
+from cannstream.events.types import WELL_KNOWN
 from cannstream.kafka.connection import (
     SASL_MECHANISMS,
     SMALLEST_MESSAGE_LIMIT,

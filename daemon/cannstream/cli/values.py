@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import click
 
 from cannstream.capture.path_pattern import PathPattern
-from cannstream.events.labels import WELL_KNOWN
+from cannstream.events.types import WELL_KNOWN
 from cannstream.kafka.connection import BrokerError, parse_address
 from cannstream.metrics.catalog import check_label_name
 

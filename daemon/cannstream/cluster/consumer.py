@@ -19,8 +19,8 @@ from aiokafka.errors import KafkaError
 
 from cannstream.cluster.core import FORGET_SECONDS, TYPES
 from cannstream.cluster.runner import TICK_SECONDS, ClusterRunner
-from cannstream.events.labels import job_of
 from cannstream.events.table import Fields
+from cannstream.events.types import job_of
 from cannstream.kafka.connection import Address, BrokerError, KafkaOptions, connection_arguments, parse_address
 from cannstream.kafka.internals import committed
 from cannstream.kafka.topic import ANSWER_SECONDS, STALL_SECONDS, Consumer, decode, fetch_metadata

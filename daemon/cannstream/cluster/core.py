@@ -15,9 +15,9 @@ from cannstream.cluster.ranks import IDENT, PAIRED, REV, UNKNOWN, History, NameC
 from cannstream.cluster.straggler import stragglers
 from cannstream.cluster.verdict import ANY_COUNT, Verdict
 from cannstream.cluster.waits import latecomers
-from cannstream.events.labels import job_of
 from cannstream.events.roles import is_paired, operator_of
 from cannstream.events.table import Fields
+from cannstream.events.types import job_of
 
 TYPES = ("hccl_op", "hccl_run", "capture", "heartbeat")
 MOST_CAPTURES = 50_000

@@ -177,7 +177,7 @@ class Engine:
     def tick(self, quiet_seconds: float) -> None:
         """About once a second while the daemon has the capture open, and never in `replay`."""
         self._analysis.tick(self.watermark, self._devices.found)
-        caught_up = not self.has_news and self.watermark >= self.files.newest_stamp and not self.files.doubting
+        caught_up = not self.has_news and self.watermark >= self.files.newest_stamp and not self.files.is_waiting
         self._writer.heartbeat(self.clock.at(self.watermark or self.clock.anchor_stamp), quiet_seconds, caught_up)
 
     def end(self, end_ns: int | None) -> None:

@@ -15,8 +15,8 @@ from cannstream.engine.cluster_topic import ClusterTopicWriter
 from cannstream.engine.event_filter import FILTERED_TYPES, EventFilter, is_rank_wanted
 from cannstream.engine.options import EventOptions
 from cannstream.events.encoding import Encoder
-from cannstream.events.labels import job_of
 from cannstream.events.table import Fields, Table
+from cannstream.events.types import job_of
 from cannstream.metrics.progress import Counters
 from cannstream.sinks.base import Chunk, Oversize, Sink
 from cannstream.state.checkpoint import Checkpoint

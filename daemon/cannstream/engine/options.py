@@ -4,8 +4,8 @@ import socket
 from dataclasses import dataclass, field
 
 from cannstream.capture.path_pattern import PathPattern
-from cannstream.events.labels import WELL_KNOWN
 from cannstream.events.table import DEFAULT_TYPES
+from cannstream.events.types import WELL_KNOWN
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,7 +22,7 @@ from cannstream.engine.capture_reader import Snapshot
 from cannstream.engine.devices import Devices
 from cannstream.engine.event_writer import EventWriter
 from cannstream.engine.range_queue import TableRange
-from cannstream.events.compare import compare
+from cannstream.events.table import compare
 from cannstream.metrics.progress import Counters
 from cannstream.state.checkpoint import Publishing, Redo
 
@@ -82,7 +82,7 @@ class Publisher:
 
         def work(after: int, until: int) -> tuple[Evaluation, Outcome, list[int], dict[str, int]]:
             evaluation = Evaluation(view, after, until)
-            outcome = evaluation.outcome(self._types, counts, surplus=after < self.unsure_until)
+            outcome = evaluation.outcome(self._types, counts, with_stale=after < self.unsure_until)
             return evaluation, outcome, evaluation.collectives.groups, evaluation.placement.orphans()
 
         if after < self.counted_until:
@@ -96,7 +96,7 @@ class Publisher:
         self._writer.look_ahead(outcome.tables, unsure=after < self.unsure_until)
         for table in outcome.tables.values():
             yield from self._writer.add(table, is_stray=is_stray) if is_new else self._writer.revise(table)
-        yield from self._retract_surplus(outcome)
+        yield from self._retract_stale(outcome)
         if is_new and any(orphans.values()):
             self.suspected_orphans = late.merged([*self.suspected_orphans, (after + 1, until)])
         counts = number_collectives(groups, counts)[1] if groups else counts
@@ -214,7 +214,7 @@ class Publisher:
         def work(after: int, until: int) -> list[tuple[Evaluation, Outcome, list[int]]]:
             evaluations = [Evaluation(snapshot.view, after, until) for snapshot, _ in sides]
             return [
-                (evaluation, evaluation.outcome(types, before, surplus=unsure), evaluation.collectives.groups)
+                (evaluation, evaluation.outcome(types, before, with_stale=unsure), evaluation.collectives.groups)
                 for evaluation, before in zip(evaluations, counts, strict=True)
             ]
 
@@ -237,7 +237,7 @@ class Publisher:
                 yield from self._writer.revise(now[np.union1d(changed, kept) if unsure else changed])
             if was:
                 yield from self._writer.retract(event_type, was.keys[removed], was.numbers("time_ns")[removed])
-        yield from self._retract_surplus(new)
+        yield from self._retract_stale(new)
         return until
 
     def _changed(self, event_type: str | None, first: int, last: int) -> None:
@@ -245,8 +245,8 @@ class Publisher:
         if event_type in ("task", None):
             self._devices.tasks_changed(first, last, self.snapshot.view.clock)
 
-    def _retract_surplus(self, outcome: Outcome) -> Iterator[None]:
-        for event_type, (keys, stamps) in outcome.surplus.items():
+    def _retract_stale(self, outcome: Outcome) -> Iterator[None]:
+        for event_type, (keys, stamps) in outcome.stale.items():
             yield from self._writer.retract(event_type, keys, self.snapshot.view.clock.wall_ns(stamps))
 
     def _note(self, evaluation: Evaluation, outcome: Outcome) -> None:

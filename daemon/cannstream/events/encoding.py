@@ -221,10 +221,10 @@ class Encoder:
             has_slot = np.array(list(map(bool, lead)))[templates.index]
             own: Part
             if isinstance(column, Choice):
-                pieces = column.compact()
-                encoded = self._pieces(pieces.values)
+                shared = column.compact()
+                encoded = self._shared_values(shared.values)
                 size += max(map(len, encoded))
-                own = _spread([*encoded, b""], np.where(has_slot, pieces.index, len(encoded)))
+                own = _spread([*encoded, b""], np.where(has_slot, shared.index, len(encoded)))
             elif column.dtype == KEY:
                 own = self._task_ids(column, has_slot)
             else:
@@ -258,15 +258,15 @@ class Encoder:
         texts[~has_slot] = b""
         return texts
 
-    def _pieces(self, pieces: list[SharedValue]) -> list[bytes]:
+    def _shared_values(self, shared: list[SharedValue]) -> list[bytes]:
         name = self._encoding.name
-        known = [piece.encoded for piece in pieces if piece.encoding == name and piece.encoded]
-        return known if len(known) == len(pieces) else _within_limit(map(self._piece, pieces), len)
+        known = [each.encoded for each in shared if each.encoding == name and each.encoded]
+        return known if len(known) == len(shared) else _within_limit(map(self._shared_value, shared), len)
 
-    def _piece(self, piece: SharedValue) -> bytes:
-        if piece.encoded is None or piece.encoding != self._encoding.name:
-            piece.encoded, piece.encoding = self._encoding.dump(piece.value), self._encoding.name
-        return piece.encoded
+    def _shared_value(self, each: SharedValue) -> bytes:
+        if each.encoded is None or each.encoding != self._encoding.name:
+            each.encoded, each.encoding = self._encoding.dump(each.value), self._encoding.name
+        return each.encoded
 
     def _head(self, event_type: str, rev: int) -> tuple[bytes, bytes, int]:
         """The common fields, before and after the digits of the key, and how many they are."""

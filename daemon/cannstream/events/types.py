@@ -3,10 +3,13 @@
 Values that a later release may add to, such as `kind`, are plain strings, so that an old reader takes them.
 """
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+# The labels that say whose a capture is. Those of Kubernetes are named as Ascend's npu-exporter names them.
+WELL_KNOWN = ("job", "rank", "namespace", "pod_name", "container_name")
 # Marks a Kafka message that holds many events, as an array in their own encoding.
 PACKED_HEADER = "packed"
 
@@ -280,3 +283,9 @@ CLASSES: dict[str, type[Event]] = {
     "heartbeat": HeartbeatEvent,
     "api": ApiEvent,
 }
+
+
+def job_of(labels: Mapping[str, object]) -> str:
+    """What tells one job from another, or nothing. Two namespaces may use one name."""
+    job, namespace = labels.get("job"), labels.get("namespace")
+    return f"{namespace}/{job}" if job and namespace else str(job or "")

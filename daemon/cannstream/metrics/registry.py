@@ -15,17 +15,14 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from cannstream.events.labels import job_of
 from cannstream.events.table import EVENT_TYPES, Fields, Table
+from cannstream.events.types import job_of
 from cannstream.metrics import catalog
 from cannstream.metrics.catalog import Spec, check_label_name
 from cannstream.metrics.devices import Timeline
 from cannstream.metrics.health import Health, SinkFigures
 from cannstream.metrics.progress import Backlog, Counters
-from cannstream.metrics.series import OTHER, Key, label_value
-from cannstream.metrics.workload import STEP_BUCKETS, Workload
-
-__all__ = ["CaptureMetrics", "Metrics", "check_label_name"]
+from cannstream.metrics.workload import OTHER, STEP_BUCKETS, Key, Workload, label_value
 
 MAX_CAPTURES = 64
 PUBLISH_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
@@ -42,7 +39,7 @@ class Owner(NamedTuple):
     more: tuple[tuple[str, str], ...] = ()
 
 
-_CROWD = Owner(OTHER)
+_OVERFLOW = Owner(OTHER)
 
 
 class CaptureMetrics:
@@ -86,7 +83,7 @@ class Metrics(Collector):
         # Captures with the same labels share counters, so that their sum does not fall when one of them expires.
         self._workloads: dict[Owner, Workload] = {}
         self._users: Counter[Owner] = Counter()
-        self._crowded_out: dict[str, CaptureMetrics] = {}
+        self._waiting: dict[str, CaptureMetrics] = {}
         self._publish_counts = [0] * (len(PUBLISH_BUCKETS) + 1)
         self._publish_seconds = 0.0
         # Set by the daemon: how many captures are in each state.
@@ -102,17 +99,17 @@ class Metrics(Collector):
             self.expire(capture_id)
         with self._lock:
             if capture_id not in self._captures:
-                shown = own if self._has_room(own) else _CROWD
+                shown = own if self._has_room(own) else _OVERFLOW
                 capture = self._captures[capture_id] = CaptureMetrics(own, shown, self._join(shown))
                 if shown != own:
-                    self._crowded_out[capture_id] = capture
+                    self._waiting[capture_id] = capture
             return self._captures[capture_id]
 
     def expire(self, capture_id: str) -> None:
         """Drop a capture's series, unless another capture has the same labels."""
         with self._lock:
             if capture := self._captures.pop(capture_id, None):
-                self._crowded_out.pop(capture_id, None)
+                self._waiting.pop(capture_id, None)
                 self._leave(capture.shown)
                 self._admit_waiting()
 
@@ -138,7 +135,7 @@ class Metrics(Collector):
             yield family
 
     def _has_room(self, owner: Owner) -> bool:
-        return owner in self._workloads or len(self._workloads) - (_CROWD in self._workloads) < MAX_CAPTURES
+        return owner in self._workloads or len(self._workloads) - (_OVERFLOW in self._workloads) < MAX_CAPTURES
 
     def _join(self, owner: Owner) -> Workload:
         if owner not in self._workloads:
@@ -153,12 +150,12 @@ class Metrics(Collector):
 
     def _admit_waiting(self) -> None:
         """Oldest first, so that a long job gets its own series however many short ones come and go."""
-        while self._crowded_out:
-            capture_id, capture = next(iter(self._crowded_out.items()))
+        while self._waiting:
+            capture_id, capture = next(iter(self._waiting.items()))
             if not self._has_room(capture.own):
                 return
-            del self._crowded_out[capture_id]
-            self._leave(_CROWD)
+            del self._waiting[capture_id]
+            self._leave(_OVERFLOW)
             capture.shown, capture.workload = capture.own, self._join(capture.own)
 
     def _capture_samples(self) -> Iterator[tuple[Owner, Sample]]:

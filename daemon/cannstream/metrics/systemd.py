@@ -60,13 +60,13 @@ class _Notifier:
 
     def tell(self, state: dict[str, str], *, ping: bool = False) -> None:
         """Send what is new in `state`. What cannot be sent is still new the next time."""
-        news = [f"{name}={value}" for name, value in state.items() if self._told.get(name) != value]
+        changes = [f"{name}={value}" for name, value in state.items() if self._told.get(name) != value]
         if ping:
-            news.append("WATCHDOG=1")
-        if not news:
+            changes.append("WATCHDOG=1")
+        if not changes:
             return
         try:
-            self._connection.sendto("\n".join(news).encode(), self._address)
+            self._connection.sendto("\n".join(changes).encode(), self._address)
         except OSError as error:
             if not self._is_failing:
                 log.warning("cannot notify systemd through NOTIFY_SOCKET: %s", error.strerror or error)

@@ -11,8 +11,11 @@ from cannstream.events.table import Choice, EventTemplate, SharedValue, Table, m
 from cannstream.metrics import catalog
 from cannstream.metrics.catalog import Spec
 from cannstream.metrics.devices import Timeline
-from cannstream.metrics.series import Key, Tally
 
+OTHER = "other"
+MAX_LABEL_LENGTH = 128
+
+Key = tuple[str, ...]
 UNKNOWN = "unknown"
 NS_PER_SECOND = 1e9
 STEP_BUCKETS = (
@@ -26,7 +29,38 @@ STEP_BUCKETS = (
 MAX_DEVICES = 64
 
 # What the metrics tell apart in tasks: device, kind, task type, a kernel's operator type, and whether it has `hccl`.
-Sort = tuple[int | str, str, str, str | None, bool]
+TaskClass = tuple[int | str, str, str, str | None, bool]
+
+
+def label_value(text: str) -> str:
+    """The text as a label: short, and valid UTF-8 even if it is a file name that was not."""
+    text = text[: MAX_LABEL_LENGTH + 1].encode(errors="backslashreplace").decode()
+    return text if len(text) <= MAX_LABEL_LENGTH else text[: MAX_LABEL_LENGTH - 1] + "…"
+
+
+class BoundedCounters:
+    """One capture's series of some counters that share their labels.
+
+    The first `limit` label sets get series. Later ones count under `other` in every label but `kept`, whose values
+    are few and our own.
+    """
+
+    def __init__(self, *specs: Spec, limit: int, kept: str = "") -> None:
+        self.specs = specs
+        self.limit = limit
+        self.rows: dict[Key, list[float]] = {}
+        self._kept = [name == kept for name in specs[0].labels if name != "capture"]
+
+    def add(self, key: Key, *amounts: float) -> None:
+        row = self.rows.get(key) or self._row_for(key)
+        for at, amount in enumerate(amounts):
+            row[at] += amount
+
+    def _row_for(self, key: Key) -> list[float]:
+        key = tuple(map(label_value, key))
+        if key not in self.rows and len(self.rows) >= self.limit:
+            key = tuple(value if kept else OTHER for value, kept in zip(key, self._kept, strict=True))
+        return self.rows.setdefault(key, [0.0] * len(self.specs))
 
 
 def synchronizes(call: str) -> bool:
@@ -35,15 +69,15 @@ def synchronizes(call: str) -> bool:
 
 
 @memoized
-def _task_sort(template: EventTemplate) -> Sort:
+def _task_class(template: EventTemplate) -> TaskClass:
     fields = template.fields
     op_type = fields["compute"].get("op_type", UNKNOWN) if "compute" in fields else None
     return fields.get("device_id", UNKNOWN), fields["kind"], fields.get("task_type", UNKNOWN), op_type, "hccl" in fields
 
 
 @memoized
-def _transfer_sort(piece: SharedValue) -> tuple[Key, int]:
-    hccl = piece.value or {}
+def _transfer_class(transfer: SharedValue) -> tuple[Key, int]:
+    hccl = transfer.value or {}
     return tuple(hccl.get(label, UNKNOWN) for label in ("group", "link", "transport")), hccl.get("bytes", 0)
 
 
@@ -52,13 +86,13 @@ class Workload:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._tasks = Tally(catalog.TASKS, limit=256, kept="kind")
-        self._launches = Tally(catalog.LAUNCHES, catalog.LAUNCH_SECONDS, limit=256)
-        self._calls = Tally(catalog.ACL_CALLS, catalog.ACL_SECONDS, limit=256, kept="sync")
-        self._collectives = Tally(catalog.COLLECTIVES, catalog.COLLECTIVE_BYTES, limit=128)
-        self._transfers = Tally(catalog.TRANSFERS, catalog.TRANSFER_BYTES, limit=128)
-        self._runs = Tally(catalog.DEVICE_SECONDS, limit=256, kept="kind")
-        self._devices = Tally(
+        self._tasks = BoundedCounters(catalog.TASKS, limit=256, kept="kind")
+        self._launches = BoundedCounters(catalog.LAUNCHES, catalog.LAUNCH_SECONDS, limit=256)
+        self._calls = BoundedCounters(catalog.ACL_CALLS, catalog.ACL_SECONDS, limit=256, kept="sync")
+        self._collectives = BoundedCounters(catalog.COLLECTIVES, catalog.COLLECTIVE_BYTES, limit=128)
+        self._transfers = BoundedCounters(catalog.TRANSFERS, catalog.TRANSFER_BYTES, limit=128)
+        self._runs = BoundedCounters(catalog.DEVICE_SECONDS, limit=256, kept="kind")
+        self._devices = BoundedCounters(
             catalog.DEVICE_OBSERVED,
             catalog.DEVICE_BUSY,
             catalog.DEVICE_IDLE,
@@ -66,7 +100,7 @@ class Workload:
             catalog.DEVICE_EXPOSED,
             limit=MAX_DEVICES,
         )
-        self.tallies = (
+        self.counters = (
             self._tasks,
             self._launches,
             self._calls,
@@ -115,29 +149,29 @@ class Workload:
 
     def samples(self) -> Iterator[tuple[Spec, Key, float]]:
         with self._lock:
-            copied = [(tally.specs, key, row.copy()) for tally in self.tallies for key, row in tally.rows.items()]
+            copied = [(group.specs, key, row.copy()) for group in self.counters for key, row in group.rows.items()]
         for specs, key, row in copied:
             for spec, value in zip(specs, row, strict=True):
                 yield spec, key, value
 
     def _count_tasks(self, table: Table) -> None:
-        sorts = table.templates.classified(_task_sort)
-        for (sort, tasks), (_, launches), (_, launch_ns) in zip(
-            sorts.totals(),
-            sorts.totals(table.measures["launches"]),
-            sorts.totals(table.measures["launch_ns"]),
+        classes = table.templates.classified(_task_class)
+        for (task_class, tasks), (_, launches), (_, launch_ns) in zip(
+            classes.totals(),
+            classes.totals(table.measures["launches"]),
+            classes.totals(table.measures["launch_ns"]),
             strict=True,
         ):
-            device, kind, task_type, op_type, _ = sort
+            device, kind, task_type, op_type, _ = task_class
             self._tasks.add((str(device), kind, task_type), tasks)
             if op_type is not None and (launches or launch_ns):
                 self._launches.add((op_type,), launches, launch_ns / NS_PER_SECOND)
-        has_hccl = np.array([sort[-1] for sort in sorts.values])
+        has_hccl = np.array([task_class[-1] for task_class in classes.values])
         if has_hccl.any():
-            self._count_transfers(table.shared("hccl")[has_hccl[sorts.index]])
+            self._count_transfers(table.shared("hccl")[has_hccl[classes.index]])
 
     def _count_transfers(self, steps: Choice[SharedValue]) -> None:
-        for (key, size), tasks in steps.classified(_transfer_sort).totals():
+        for (key, size), tasks in steps.classified(_transfer_class).totals():
             if size:
                 self._transfers.add(key, tasks, tasks * size)
 

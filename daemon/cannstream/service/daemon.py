@@ -144,12 +144,12 @@ class Daemon:
         if is_cut_short:
             return
         cost, self._searching, self._search_cost = self._search_cost, None, 0.0
-        pause = cost * 10 if any(finder.news for finder in self._finders) else cost / _SEARCH_CPU_FRACTION
+        pause = cost * 10 if any(finder.changed for finder in self._finders) else cost / _SEARCH_CPU_FRACTION
         self._next_search = time.monotonic() + min(max(pause, _SEARCH_SECONDS), _LONGEST_SEARCH_PAUSE)
         for finder in self._finders:
-            for location in sorted(finder.news, key=lambda location: (location in finder.captures, location.parts)):
+            for location in sorted(finder.changed, key=lambda location: (location in finder.captures, location.parts)):
                 (self.watchlist.found if location in finder.captures else self.watchlist.gone)(location)
-            finder.news.clear()
+            finder.changed.clear()
         unreadable = {location: why for finder in self._finders for location, why in finder.problems.items()}
         self.watchlist.searched(unreadable)
         roots = {f"watch {at.root}": f"cannot watch {at.root}: {why}" for at, why in unreadable.items() if not at.parts}

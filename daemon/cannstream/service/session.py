@@ -186,9 +186,9 @@ class Session:
         engine, progressed = self.engine, False
         overdue = min(self._policy.overdue(now), newest)
         settled = min(self._policy.settled(now, engine.files.open_span_begins(), engine.watermark), newest)
-        if not engine.files.doubting and overdue > engine.watermark:
+        if not engine.files.is_waiting and overdue > engine.watermark:
             progressed = yield from engine.advance(overdue)
-        elif not engine.files.doubting and settled > engine.watermark >= self._awaits_names_until:
+        elif not engine.files.is_waiting and settled > engine.watermark >= self._awaits_names_until:
             progressed = yield from engine.advance(settled, wait_for_names=True)
             self._awaits_names_until = 0 if progressed else settled
         self._policy.advanced_to(engine.watermark)

@@ -15,10 +15,10 @@ from cannstream.capture.records import HCCL, Flags, Ints, Records, Rows
 _MAX_IDS = 1 << 18
 
 # The keys of the events, and their stamps.
-Surplus = tuple[Rows, Ints]
+StaleIds = tuple[Rows, Ints]
 
 
-def of_tasks(placement: Placement, counts: Ints, may_be_kernel: Flags, is_ffts: Flags) -> Surplus:
+def of_tasks(placement: Placement, counts: Ints, may_be_kernel: Flags, is_ffts: Flags) -> StaleIds:
     """`counts` is how many tasks each of the window's track records gives now."""
     nodes, hccls = placement.paths.node, placement.paths.with_redundant(HCCL)
     contexts, ranges, transfers = (
@@ -38,7 +38,7 @@ def of_tasks(placement: Placement, counts: Ints, may_be_kernel: Flags, is_ffts: 
     return event_keys(tracks.places[record], tracks["stamp"][record], numbers), tracks["stamp"][record]
 
 
-def of_collectives(placement: Placement, collectives: Ints) -> Surplus:
+def of_collectives(placement: Placement, collectives: Ints) -> StaleIds:
     """Node spans that hold communication and are not among `collectives`."""
     paths, keys = placement.paths, placement.all_tasks.keys
     communication = keys[paths.with_redundant(HCCL).outermost(keys) != NONE]
@@ -47,7 +47,7 @@ def of_collectives(placement: Placement, collectives: Ints) -> Surplus:
     return event_keys(nodes.places, nodes.first), nodes.first
 
 
-def of_fusions(placement: Placement) -> Surplus:
+def of_fusions(placement: Placement) -> StaleIds:
     fusions = placement.fusions
     orphans = fusions.records.where((fusions.holders == NONE) & placement.window.owns(fusions.records["stamp"]))
     return event_keys(orphans.places, orphans["stamp"]), orphans["stamp"]
