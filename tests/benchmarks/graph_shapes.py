@@ -9,8 +9,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from cannstream.graphs.model import Graph, Node, Payload, Port, TensorDesc
-from cannstream.graphs.reading.writer import dump_text, escaped, lines_of, op_of
-from support.dumps import json_of
+from cannstream.graphs.reading.writer import escaped, lines_of
+from support.dumps import dump_text, json_of, op_of
 
 HALF, FULL = TensorDesc("FLOAT16", (8, 512, 1024)), TensorDesc("FLOAT", (8, 512, 1024))
 ROWS = TensorDesc("FLOAT", (8, 512, 1))

@@ -13,8 +13,8 @@ from cannstream.demo import graph as demo
 from cannstream.graphs.drawing import MOST_NODES, dot
 from cannstream.graphs.finding import Finding
 from cannstream.graphs.model import Graph, Node, Port, TensorDesc
-from cannstream.graphs.reading.writer import dump_text
 from support.command import cannstream
+from support.dumps import dump_text
 from support.shared import SHARED, needs_shared
 
 ROOT = Path(__file__).parents[2]

@@ -11,10 +11,10 @@ from cannstream.graphs import branches, motion
 from cannstream.graphs.branches.check import faults
 from cannstream.graphs.finding import Measured
 from cannstream.graphs.model import Node, Port
-from cannstream.graphs.motion.move import move_constants
 from cannstream.graphs.reading import read_dump
-from cannstream.graphs.reading.writer import dump_text
 from support.branch_lowering import lower_branches
+from support.constant_motion import move_constants
+from support.dumps import dump_text
 from support.execute_graphs import RELEASES, Run, assert_well_formed, of_type, random_model, snapshot
 
 SEEDS = range(60)

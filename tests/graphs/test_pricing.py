@@ -17,9 +17,9 @@ from cannstream.graphs.model import Graph, Node
 from cannstream.graphs.pricing import ranked
 from cannstream.graphs.profile import Profile
 from cannstream.graphs.reading import read_dump
-from cannstream.graphs.reading.writer import dump_text
 from cannstream.views.advice import read_profile
 from support.command import cannstream
+from support.dumps import dump_text
 from support.shared import CASES, CORPUS, needs_shared
 
 NUMBERS = count(1)

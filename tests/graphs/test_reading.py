@@ -9,8 +9,8 @@ import pytest
 
 from cannstream.graphs.model import Graph, Node, Payload, Port, TensorDesc
 from cannstream.graphs.reading import payloads, read_dump
-from cannstream.graphs.reading.writer import dump_text, escaped
-from support.dumps import bare_text, contents, dump_json, random_graph, read
+from cannstream.graphs.reading.writer import escaped
+from support.dumps import bare_text, contents, dump_json, dump_text, random_graph, read
 from support.shared import SHARED
 
 REAL = SHARED / "graphs"

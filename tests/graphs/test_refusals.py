@@ -8,8 +8,7 @@ import pytest
 
 from cannstream.graphs.model import GraphError
 from cannstream.graphs.reading import read_dump, schema, syntax
-from cannstream.graphs.reading.writer import dump_text
-from support.dumps import bare_text, contents, dump_json, random_graph, read
+from support.dumps import bare_text, contents, dump_json, dump_text, random_graph, read
 
 GOOD = 'graph {\n op { name: "a" type: "Data" }\n}\n'
 

@@ -9,25 +9,26 @@ import numpy as np
 
 from cannstream.graphs.model import TensorDesc
 from cannstream.graphs.schedule import layouts
+from cannstream.graphs.schedule.broadcasts import merge_broadcasts
 from cannstream.graphs.schedule.layouts import BUFFERS, REDUCES
 from cannstream.graphs.schedule.lowering import lower
 from cannstream.graphs.schedule.parameters import reduce_axes_by_shape
-from cannstream.graphs.schedule.rewrites import make_unaligned, merge_broadcasts
 from cannstream.graphs.schedule.structure import full_load_reduces, has_norm_structure, schedule_order
 from cannstream.graphs.schedule.traits import describe, traits_of
+from support.editing import sort, transfer
 from support.fusion_groups import RandomGroup
-from support.kernels import Kernel, outline, run
+from support.kernels import Kernel, make_unaligned, outline, run
 
 
 def reorder(kernel):
     before = kernel.nodes
     for node in schedule_order(kernel):
-        kernel.add(node)
+        transfer(node, kernel)
     return kernel.nodes != before
 
 
 def assert_each_step_keeps(kernel, feeds, expected, changes):
-    for step in (Kernel.sort, merge_broadcasts, make_unaligned, reorder):
+    for step in (sort, merge_broadcasts, make_unaligned, reorder):
         changes[step.__name__] += bool(step(kernel))
         outputs = run(kernel.nodes if step is reorder else kernel.ordered(), feeds)
         for port, value in expected.items():

@@ -17,6 +17,7 @@ from cannstream.graphs.kinds import (
     subgraphs_of,
 )
 from cannstream.graphs.model import Graph, GraphError, NameGenerator, Node, Port, TensorDesc
+from support.editing import sort
 
 # On a tensor: "host", "device", "following" (host memory right behind its header) or "unknown".
 PLACEMENT = "placement"
@@ -77,7 +78,7 @@ def _lower(node: Node, graph: Graph, names: NameGenerator) -> dict[Port, str]:
     if len({len(values) for values in returned}) > 1:
         raise _refusal(node, f"its branches return {' and '.join(str(len(each)) for each in returned)} values")
     node.subgraphs = []
-    for inner in (control_frame(f"{node.name}_CondGraph", len(branches), names.fresh), *branches):
+    for inner in (_named_frame(node, len(branches), names), *branches):
         node.add_subgraph(inner)
 
     guards = _take_guarders_out(branches, outputs, names)
@@ -85,9 +86,17 @@ def _lower(node: Node, graph: Graph, names: NameGenerator) -> dict[Port, str]:
     conflicts = [slot for slot, values in enumerate(columns) if sources_conflict(values)]
     for branch, output in zip(branches, outputs, strict=True):
         _insert("PointFromInputs", branch, output, conflicts, names)
-        branch.sort()
+        sort(branch)
     node.output_tensors = [_placed(values) for values in zip(*returned, strict=True)]
     return _guard_outputs(node, graph, guards, names)
+
+
+def _named_frame(node: Node, branches: int, names: NameGenerator) -> Graph:
+    frame = control_frame(branches)
+    frame.name = f"{node.name}_CondGraph"
+    for inner in frame.nodes:
+        inner.name = names.fresh(inner.type)
+    return frame
 
 
 def _branches(node: Node, names: NameGenerator) -> list[Graph]:

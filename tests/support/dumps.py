@@ -8,7 +8,50 @@ from cannstream.graphs.model import Graph, Node, Payload, Port, TensorDesc
 from cannstream.graphs.reading import read_stream
 from cannstream.graphs.reading.scalars import DTYPES
 from cannstream.graphs.reading.schema import NamedAttrs
-from cannstream.graphs.reading.writer import dump_text, escaped, lines_of, model_of
+from cannstream.graphs.reading.writer import DumpWriter, escaped, lines_of
+
+
+class FullWriter(DumpWriter):
+    """Spells every kind of attribute. A payload whose data was not kept is written without any."""
+
+    def attribute_of(self, value):
+        if value is None:
+            return {}
+        if isinstance(value, NamedAttrs):
+            return {"func": self._single(value)[1]}
+        if not isinstance(value, tuple | list):
+            return dict([self._single(value)])
+        if value and all(type(row) in (tuple, list) for row in value):
+            if all(isinstance(number, int) for row in value for number in row):
+                return {"list_list_int": {"list_list_i": [{"list_i": list(row)} for row in value]}}
+            return {"list_list_float": {"list_list_f": [{"list_f": list(row)} for row in value]}}
+        fields = {}
+        for name, item in map(self._single, value):
+            fields.setdefault(name, []).append(item)
+        if len(fields) > 1:
+            raise TypeError(f"a list holds values of one type, not {value!r}")
+        return {"list": fields}
+
+    def _single(self, value):
+        match value:
+            case bool():
+                return "b", value
+            case int():
+                return "i", value
+            case float():
+                return "f", value
+            case str():
+                return "s", value.encode()
+            case NamedAttrs():
+                return "na", {"name": value.name.encode(), "attr": self.entries_of(dict(value.attrs))}
+            case TensorDesc():
+                return "td", self.descriptor_of(value)
+            case Payload():
+                return "t", {"desc": self.descriptor_of(value.tensor), "data": value.data or []}
+        raise TypeError(f"a dump has no attribute like {value!r}")
+
+
+dump_text, model_of, op_of = FullWriter().text_of, FullWriter().model_of, FullWriter().op_of
 
 
 def read(data, **options):

@@ -4,13 +4,10 @@ from collections.abc import Iterable
 
 from cannstream.graphs.autofuse.grouping import group
 from cannstream.graphs.autofuse.lowering import ARCHITECTURES, KIND_OF
-from cannstream.graphs.autofuse.preparation import (
-    is_single_op,
-    prepare,
-    remove_casts,
-)
+from cannstream.graphs.autofuse.preparation import is_beyond_repair, is_single_op, prepare, remove_casts
 from cannstream.graphs.kinds import open_graphs
-from cannstream.graphs.model import Graph, NameGenerator, Node, Port
+from cannstream.graphs.model import Graph, GraphError, NameGenerator, Node, Port
+from support.editing import transfer
 
 MAX_NAME = 140
 
@@ -27,6 +24,8 @@ def fuse(root: Graph, *, architecture: int = 2201, passes: Iterable[str] = ()) -
 
 def autofuse(root: Graph, *, enabled: bool = True, architecture: int = 2201, passes: Iterable[str] = ()) -> None:
     if enabled and not is_single_op(root):
+        if broken := next(filter(is_beyond_repair, root.all_nodes()), None):
+            raise GraphError(f"Reshape {broken.name!r} has no shape input, and its output shape is unknown")
         prepare(root)
         fuse(root, architecture=architecture, passes=passes)
         remove_casts(root)
@@ -34,7 +33,7 @@ def autofuse(root: Graph, *, enabled: bool = True, architecture: int = 2201, pas
 
 def replace_group(graph: Graph, members: list[Node], names: NameGenerator) -> Node:
     kind = next((kind for node in members if (kind := KIND_OF[node.type]) not in ("elementwise", "view")), "pointwise")
-    name = names.fresh(f"autofuse_{kind}", "".join(f"_{node.type}" for node in members), MAX_NAME)
+    name = "_".join([names.fresh(f"autofuse_{kind}"), *(node.type for node in members)])[:MAX_NAME]
     fused = Node(name, "AscBackend", attrs={"_datadump_original_op_names": tuple(node.name for node in members)})
     body, inside = Graph(f"{name}_body"), set(members)
     graph.add(fused).add_subgraph(body)
@@ -53,7 +52,7 @@ def replace_group(graph: Graph, members: list[Node], names: NameGenerator) -> No
             if user not in inside:
                 user.set_input(slot, results.setdefault(result, Port(fused, len(results))))
         _hand_over_controls(node, fused, inside)
-        body.add(node)
+        transfer(node, body)
     fused.output_tensors = [port.tensor for port in results]
     body.add(Node(names.fresh("fused_output"), "NetOutput", results, input_tensors=fused.output_tensors))
     return fused

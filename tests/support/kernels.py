@@ -1,9 +1,12 @@
 """Kernel graphs written by hand, and an interpreter for them."""
 
+from math import gcd
+
 import numpy as np
 
 from cannstream.graphs.model import Graph, Node, Port
-from cannstream.graphs.schedule.layouts import dense_strides, strides_of, tensor_of
+from cannstream.graphs.schedule.broadcasts import padded_broadcasts
+from cannstream.graphs.schedule.layouts import BLOCK_BITS, dense_strides, strides_of, tensor_of
 
 ELEMENTWISE = {
     "Abs": np.abs,
@@ -42,6 +45,23 @@ class Kernel(Graph):
         for shape in shapes:
             node = self.op("Broadcast", node, to=shape)
         return node
+
+
+def make_unaligned(kernel):
+    """Pads the rows of each broadcast that the advisor names, and puts a RemovePad behind it. Returns how many."""
+    padded = padded_broadcasts(kernel)
+    for node in padded:
+        packed = node.output_tensor()
+        readers = [use for use in node.uses() if use.node.type not in ("Broadcast", "RemovePad")]
+        block = BLOCK_BITS // gcd(BLOCK_BITS, packed.element_bits or 1)
+        *rows, tail = packed.shape
+        strides = (*dense_strides((*rows, -(-tail // block) * block))[:-1], int(tail != 1))
+        node.output_tensors = [tensor_of(packed.dtype, packed.shape, strides)]
+        unpad = Node(f"{node.name}/RemovePad", "RemovePad", [Port(node)], output_tensors=[packed], attrs=node.attrs)
+        kernel.add(unpad)
+        for reader, slot in readers:
+            reader.set_input(slot, Port(unpad))
+    return len(padded)
 
 
 def of_type(kernel, type):

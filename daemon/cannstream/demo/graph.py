@@ -7,7 +7,7 @@ from cannstream.demo.records import Core, TaskType
 from cannstream.demo.writer import CaptureWriter
 from cannstream.graphs.kinds import is_launched
 from cannstream.graphs.model import Graph, Node, Port, TensorDesc
-from cannstream.graphs.reading.writer import dump_text
+from cannstream.graphs.reading.writer import DumpWriter
 
 DUMP = "ge_proto_00000001_graph_1_Build.txt"
 CAPTURE = "PROF_000001_20270115080000000_DEMOGRAPH"
@@ -47,7 +47,7 @@ def write(folder: Path, *, device_logs: bool = True) -> None:
     with CaptureWriter(folder / CAPTURE) as capture:
         tasks = _load(capture, root)
         _execute(capture, tasks, device_logs=device_logs)
-    (folder / DUMP).write_bytes(dump_text(root))
+    (folder / DUMP).write_bytes(DumpWriter().text_of(root))
 
 
 def _add(graph: Graph, name: str, op_type: str, output: TensorDesc | None, *inputs: Node, **attrs: object) -> Node:

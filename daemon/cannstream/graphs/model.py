@@ -8,6 +8,7 @@ import hashlib
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import count
 from math import prod
 from typing import Any, NamedTuple
 
@@ -230,9 +231,7 @@ class Graph:
         return list(self._nodes)
 
     def add(self, node: Node) -> Node:
-        """At the end. A node of another graph is moved here, with its edges."""
-        if node.graph is not None:
-            del node.graph._nodes[node]
+        """At the end. The node is in no graph yet."""
         node.graph, self._nodes[node] = self, None
         return node
 
@@ -271,7 +270,7 @@ class Graph:
         """Each node after its predecessors; else by rank, then as stored. Raises `GraphError` for a cycle."""
         places = {node: place for place, node in enumerate(self._nodes)}
         waits = {node: len(before_of(node)) for node in places}
-        ready = [(rank(node), places[node], node) for node, count in waits.items() if not count]
+        ready = [(rank(node), places[node], node) for node in places if not waits[node]]
         heapq.heapify(ready)
         order = []
         while ready:
@@ -284,9 +283,6 @@ class Graph:
         if len(order) < len(places):
             raise CycleError(self, _on_a_cycle(waits))
         return order
-
-    def sort(self) -> None:
-        self._nodes = dict.fromkeys(self.ordered())
 
     def copy(self) -> "Graph":
         """With its subgraphs. Tensors and attribute values are shared, since they never change."""
@@ -310,15 +306,10 @@ class NameGenerator:
 
     def __init__(self, root: Graph) -> None:
         self._taken = {node.name for node in root.all_nodes()}
-        self._count = 0
+        self._numbers = count()
 
-    def fresh(self, prefix: str, suffix: str = "", limit: int | None = None) -> str:
-        while True:
-            name = f"{prefix}_{self._count}{suffix}"[:limit]
-            self._count += 1
-            if name not in self._taken:
-                self._taken.add(name)
-                return name
+    def fresh(self, prefix: str) -> str:
+        return next(name for number in self._numbers if (name := f"{prefix}_{number}") not in self._taken)
 
 
 def before_of(node: Node) -> list[Node]:
@@ -331,7 +322,7 @@ def _is_back_edge(before: Node, after: Node) -> bool:
 
 
 def _on_a_cycle(waits: dict[Node, int]) -> Node:
-    node, seen = next(node for node, count in waits.items() if count), set()
+    node, seen = next(node for node in waits if waits[node]), set()
     while node not in seen:
         seen.add(node)
         node = next(before for before in before_of(node) if waits[before])

@@ -19,7 +19,7 @@ def findings(root: Graph, *, architecture: int = 2201, use_up: bool = False) -> 
         advice = "It works on models that are compiled as a whole graph."
         return [no_fusion("single_op", "it skips single-op graphs, and this is one", advice), *conversions]
     prepared, caveats = root if use_up else root.copy(), caveats_of(root)
-    merged = prepare(prepared, strict=False)
+    merged = prepare(prepared)
     reported = {name for finding in conversions for name in finding.nodes}
     return [*group_findings(prepared, architecture, caveats), *conversions, *_repeats(merged, reported)]
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from cannstream.graphs.autofuse.folding import fold_constants
 from cannstream.graphs.kinds import KEEP, open_graphs
-from cannstream.graphs.model import Graph, GraphError, NameGenerator, Node, Payload, Port, TensorDesc, Use
+from cannstream.graphs.model import Graph, NameGenerator, Node, Payload, Port, TensorDesc, Use
 
 # The compiler knows a type to be free of state only by its having a folding kernel on the host. These are built in.
 HOST_KERNELS = frozenset(
@@ -26,11 +26,11 @@ def is_single_op(root: Graph) -> bool:
     return bool(root.attrs.get("_single_op_scene"))
 
 
-def prepare(root: Graph, *, strict: bool = True) -> dict[Node, list[Node]]:
-    """Returns the common subexpressions that the graph came with. `strict` is that of `repair_reshapes`."""
+def prepare(root: Graph) -> dict[Node, list[Node]]:
+    """Returns the common subexpressions that the graph came with."""
     merged = merge_common_subexpressions(root)
     insert_casts(root)
-    repair_reshapes(root, strict=strict)
+    repair_reshapes(root)
     fold_constants(root)
     merge_common_subexpressions(root)
     return merged
@@ -119,14 +119,12 @@ def is_beyond_repair(node: Node) -> bool:
     return _lacks_shape(node) and not (node.output_tensors and node.output_tensor().is_known)
 
 
-def repair_reshapes(root: Graph, *, strict: bool = True) -> None:
-    """One whose output shape is unknown raises `GraphError` or, unless `strict`, is left as it is."""
+def repair_reshapes(root: Graph) -> None:
+    """One whose output shape is unknown is left as it is."""
     names = NameGenerator(root)
     for graph in open_graphs(root):
         for node in filter(_lacks_shape, graph.nodes):
             if is_beyond_repair(node):
-                if strict:
-                    raise GraphError(f"Reshape {node.name[:100]!r} has no shape input, and its output shape is unknown")
                 continue
             sizes = node.output_tensor().shape
             tensor = TensorDesc("INT64", (len(sizes),))

@@ -1,7 +1,7 @@
 """What lowering an If or Case gives: its control frame, the marks on guarded values, and the sources of its outputs."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from cannstream.graphs.kinds import IFS, input_slot, output_of, subgraphs_of
 from cannstream.graphs.model import Graph, Node, Port, TensorDesc
@@ -21,12 +21,12 @@ def sources_conflict(values: Sequence[Port]) -> bool:
     return len({input_slot(node) if node.type == "InnerData" else None for node, _ in values}) > 1
 
 
-def control_frame(name: str, branches: int, new_name: Callable[[str], str]) -> Graph:
-    """The subgraph that picks a branch by the node's first input, and waits for it."""
-    frame = Graph(name)
+def control_frame(branches: int) -> Graph:
+    """The subgraph that picks a branch by the node's first input, and waits for it. Each node is named for its type."""
+    frame = Graph("frame")
 
     def add(kind: str, *inputs: Port, outputs: int = 0, **attrs: int) -> Node:
-        return frame.add(Node(new_name(kind), kind, inputs, output_tensors=[TensorDesc()] * outputs, attrs=attrs))
+        return frame.add(Node(kind, kind, inputs, output_tensors=[TensorDesc()] * outputs, attrs=attrs))
 
     condition = add("InnerData", outputs=1, index=0)
     switch = add("SwitchNotify", Port(condition), outputs=branches + 1, _request_watcher=True)
@@ -48,7 +48,7 @@ def frame_problem(node: Node, branches: int) -> str | None:
         return "it has no condition"
     if not branches or None in node.subgraphs or (node.type in IFS and branches != 2):
         return "the frame or a branch is missing, or there is one too many"
-    expected, actual = _wiring(control_frame("", branches, str)), _wiring(subgraphs_of(node)[0])
+    expected, actual = _wiring(control_frame(branches)), _wiring(subgraphs_of(node)[0])
     if missing := expected - actual:
         return f"it lacks {next(iter(missing))}"
     return f"it has an extra {next(iter(extra))}" if (extra := actual - expected) else None

@@ -6,8 +6,7 @@ from cannstream.events.text import counted
 from cannstream.graphs.finding import Finding
 from cannstream.graphs.kinds import CONSTANTS, LAUNCHES
 from cannstream.graphs.model import Graph
-from cannstream.graphs.motion.move import move_constants
-from cannstream.graphs.motion.selection import PinnedKernel, Reason, Selection
+from cannstream.graphs.motion.selection import PinnedKernel, Reason, Selection, select
 
 _BEFORE_THE_PASS = ("ExeGraphBeforeOptimize", "AfterZeroCopy")
 _REASONS: dict[Reason, tuple[str, str]] = {
@@ -22,7 +21,7 @@ _REASONS: dict[Reason, tuple[str, str]] = {
 
 
 def findings(root: Graph, stage: str | None) -> list[Finding]:
-    motion = move_constants(root.copy())
+    motion = select(root)
     stays = {reason: [stay for stay in motion.stays if stay.reason == reason] for reason in _REASONS}
     moved = [_moved(motion, stage)] if motion.to_init else []
     return moved + [_stayed(reason, group) for reason, group in stays.items() if group]

@@ -1,9 +1,11 @@
-"""Which nodes of one graph under Main can leave it, and why others with constant inputs cannot."""
+"""Which nodes under Main can leave it, and why others with constant inputs cannot."""
 
 from collections.abc import Container
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, NamedTuple
 
+from cannstream.graphs import kinds
 from cannstream.graphs.kinds import ALLOCATIONS, CONSTANTS, OUTPUTS, released_by
 from cannstream.graphs.model import Graph, Node
 from cannstream.graphs.motion.collect import collect
@@ -32,8 +34,43 @@ class Selection:
     stays: list[PinnedKernel]
 
 
-def select(graph: Graph, in_init: Container[Node]) -> Selection:
-    """`in_init` holds the nodes whose values Init has already: InnerData that it feeds, and twins."""
+def select(root: Graph) -> Selection:
+    """Nothing is selected in an execute graph that lacks the graph of Init, Main or DeInit."""
+    selection, parts = Selection({}, {}, []), parts_of(root)
+    if not {"Init", "Main", "DeInit"} <= parts.keys():
+        return selection
+    init, main = parts["Init"], parts["Main"]
+    exports = output.inputs if (output := kinds.output_of(init)) else []
+    exported = {(init.owner, slot) for slot, port in enumerate(exports) if port}
+    in_init = set(twins(init, main))
+    carried = cache(kinds.loop_carried)
+    # Outer graphs come first, so what an owner reads is decided before its subgraphs are.
+    for graph in main.graphs():
+        assert graph.owner is not None
+        for node in kinds.inner_data_of(graph):
+            slot = kinds.input_slot(node)
+            if slot is None or slot < carried(graph.owner) or not (source := graph.owner.inputs[slot]):
+                continue
+            if source in exported or source.node in in_init or source.node in selection.to_init:
+                in_init.add(node)
+        if not kinds.is_control_frame(graph):
+            _select_in(graph, in_init, selection)
+    return selection
+
+
+def parts_of(root: Graph) -> dict[str, Graph]:
+    """The graphs of Init, Main and DeInit, by those names."""
+    return {node.type: graph for node in root.nodes for graph in kinds.subgraphs_of(node)[:1]}
+
+
+def twins(init: Graph, main: Graph) -> dict[Node, Node]:
+    """A dump does not record the pairs, so the first allocator of each type is taken for the main stream's."""
+    ours, theirs = ({node.type: node for node in reversed(graph.nodes)} for graph in (main, init))
+    return {ours[kind]: theirs[twin] for kind, twin in TWIN_TYPES.items() if kind in ours and twin in theirs}
+
+
+def _select_in(graph: Graph, in_init: Container[Node], selection: Selection) -> None:
+    """`in_init` holds the nodes whose values Init has, or would have: InnerData that it feeds, and twins."""
 
     def is_start(node: Node) -> bool:
         return node in in_init or (node.type in CONSTANTS and not node.producers())
@@ -45,8 +82,9 @@ def select(graph: Graph, in_init: Container[Node]) -> Selection:
         if (value := released_by(node)) and value.node in constant and value.node not in in_init
     }
     held = _hold_back(constant, guarders, in_init)
-    to_init = dict.fromkeys(node for node in constant if node not in in_init)
-    return Selection(to_init, dict.fromkeys(guarders), _stays(graph, constant, in_init, held))
+    selection.to_init.update((node, None) for node in constant if node not in in_init)
+    selection.to_deinit.update(dict.fromkeys(guarders))
+    selection.stays.extend(_stays(graph, constant, in_init, held))
 
 
 def _is_stop(node: Node) -> bool:

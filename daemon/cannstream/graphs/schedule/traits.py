@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cannstream.graphs.model import Graph, Node
-from cannstream.graphs.schedule import layouts, rewrites, structure
+from cannstream.graphs.schedule import broadcasts, layouts, structure
 from cannstream.graphs.schedule.layouts import BUFFERS, REDUCES, plain, source_of, strides_of
 from cannstream.graphs.schedule.lowering import lower
 
@@ -19,7 +19,7 @@ _FULL_LOADS = {True: " needing a full load", False: "", None: " that may need a 
 def traits_of(members: Sequence[Node]) -> dict[str, Any]:
     """The members are in topological order. Null stands for what the dump leaves undecided."""
     kernel = lower(members)
-    rewrites.merge_broadcasts(kernel)
+    broadcasts.merge_broadcasts(kernel)
     nodes = kernel.nodes
     reduces = [node for node in nodes if node.type in REDUCES]
     complete = not structure.before_hidden_broadcasts(kernel)
@@ -36,7 +36,7 @@ def traits_of(members: Sequence[Node]) -> dict[str, Any]:
     decided = complete and all(
         layouts.is_tail_aligned(node.output_tensor()) is not None for node in nodes if node.type == "Broadcast"
     )
-    return traits | {"remove_pads": rewrites.make_unaligned(kernel) if decided else None}
+    return traits | {"remove_pads": len(broadcasts.padded_broadcasts(kernel)) if decided else None}
 
 
 def _is_contiguous(load: Node) -> bool | None:
@@ -55,7 +55,7 @@ def _broadcasts(nodes: list[Node]) -> list[dict[str, Any]]:
     found, seen = [], set[Node]()
     for node in reversed(nodes):
         if node.type == "Broadcast" and node not in seen:
-            seen.update(chain := rewrites.broadcast_chain(node))
+            seen.update(chain := broadcasts.broadcast_chain(node))
             before, after = source_of(chain[-1]).shape, node.output_tensor().shape
             found.append(
                 {

@@ -1,39 +1,33 @@
-"""Constant expression motion: what Main computes from constants alone goes to Init, and its guarders to DeInit."""
+"""Carries out the advisor's selection: constant work goes from Main to Init, and its guarders to DeInit."""
 
 from cannstream.graphs.kinds import (
     BRANCHING,
     CONSTANTS,
     inner_data_of,
     input_slot,
-    is_control_frame,
     loop_carried,
     output_of,
     released_by,
     subgraphs_of,
 )
 from cannstream.graphs.model import Graph, NameGenerator, Node, Port, TensorDesc
-from cannstream.graphs.motion.selection import TWIN_TYPES, Selection, select
+from cannstream.graphs.motion.selection import Selection, parts_of, select, twins
+from support.editing import transfer
 
 
 def move_constants(root: Graph) -> Selection:
-    """Changes an execute graph in place. One that lacks the graph of Init, Main or DeInit is left alone."""
-    parts = {node.type: graph for node in root.nodes for graph in subgraphs_of(node)[:1]}
-    motion = Selection({}, {}, [])
-    if not {"Init", "Main", "DeInit"} <= parts.keys():
+    """Changes an execute graph in place."""
+    motion = select(root)
+    if not motion.to_init and not motion.to_deinit:
         return motion
+    parts = parts_of(root)
     mover = _Mover(root, parts["Init"], parts["Main"], parts["DeInit"])
     graphs = list(parts["Main"].graphs())
     for graph in graphs:
         mover.trace_inputs(graph)
-        if not is_control_frame(graph):
-            selection = select(graph, mover.origins)
-            mover.move(graph, selection)
-            motion.to_init.update(selection.to_init)
-            motion.to_deinit.update(selection.to_deinit)
-            motion.stays.extend(selection.stays)
-    if motion.to_init:
-        for owner in reversed(dict.fromkeys(_owner(graph) for graph in graphs)):
-            _drop_unused_inputs(owner)
+        mover.move(graph, motion)
+    for owner in reversed(dict.fromkeys(_owner(graph) for graph in graphs)):
+        _drop_unused_inputs(owner)
     return motion
 
 
@@ -44,7 +38,7 @@ class _Mover:
         self._init, self._deinit, self._names = init, deinit, NameGenerator(root)
         self._exports = output_of(init) or init.add(Node(self._names.fresh("InnerNetOutput"), "InnerNetOutput"))
         # For InnerData and twins, the value in Init that is the same as their first output.
-        self.origins = {node: Port(twin) for node, twin in _twins(init, main).items()}
+        self.origins = {node: Port(twin) for node, twin in twins(init, main).items()}
         self._last_of_init = [
             node
             for node in init.nodes
@@ -73,7 +67,9 @@ class _Mover:
                     self.origins[node] = origin
 
     def move(self, graph: Graph, selection: Selection) -> None:
-        moved, guarders = selection.to_init, selection.to_deinit
+        moved, guarders = (
+            {node: None for node in group if node.graph is graph} for group in (selection.to_init, selection.to_deinit)
+        )
         for group in (moved, guarders):
             for node in group:
                 self._cut_controls(node, group)
@@ -81,9 +77,9 @@ class _Mover:
             if node.type not in CONSTANTS and all(p.type in CONSTANTS or p not in moved for p in node.producers()):
                 self._put_after_init(node)
             node.set_inputs(port and self._in_init(port) for port in node.inputs)
-            self._init.add(node)
+            transfer(node, self._init)
         for guarder in guarders:
-            self._deinit.add(guarder)
+            transfer(guarder, self._deinit)
         passed: dict[tuple[Port, Graph], Port] = {}
         readers = [use for node in moved for use in node.uses() if use.node not in moved]
         for reader, slot in [*readers, *((each, slot) for each in guarders for slot in range(len(each.inputs)))]:
@@ -141,12 +137,6 @@ class _Mover:
 def _owner(graph: Graph) -> Node:
     assert graph.owner is not None
     return graph.owner
-
-
-def _twins(init: Graph, main: Graph) -> dict[Node, Node]:
-    """A dump does not record the pairs, so the first allocator of each type is taken for the main stream's."""
-    ours, theirs = ({node.type: node for node in reversed(graph.nodes)} for graph in (main, init))
-    return {ours[kind]: theirs[twin] for kind, twin in TWIN_TYPES.items() if kind in ours and twin in theirs}
 
 
 def _drop_unused_inputs(owner: Node) -> None:
