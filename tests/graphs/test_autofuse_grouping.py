@@ -3,9 +3,10 @@
 import pytest
 
 from cannstream.graphs.autofuse.grouping import Grouping
-from cannstream.graphs.autofuse.lowering import ARCHITECTURES, PASSES, obstacles
+from cannstream.graphs.autofuse.lowering import ARCHITECTURES, PASSES
 from cannstream.graphs.model import Port
 from support.compute_graphs import Builder
+from support.fusion import obstacles_with
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def groups(b, *ports, architecture=2201, passes=PASSES, merge=True):
     if ports:
         b.finish(*ports)
     ordered, limits = b.graph.ordered(), ARCHITECTURES[architecture]
-    grouping = Grouping(ordered, obstacles(ordered, limits, frozenset(passes)), limits, merge=merge)
+    grouping = Grouping(ordered, obstacles_with(ordered, limits, passes), limits, merge=merge)
     return [" ".join(node.name for node in nodes) for nodes in grouping.groups()]
 
 

@@ -10,6 +10,18 @@ from support.compute_graphs import Builder, snapshot, types
 from support.fusion import autofuse
 
 
+def casts_inserted(graph):
+    before = set(graph.all_nodes())
+    insert_casts(graph)
+    return sum(node.type == "Cast" for node in set(graph.all_nodes()) - before)
+
+
+def operators_folded(graph):
+    operators = {node for node in graph.all_nodes() if node.type != "Const"}
+    fold_constants(graph)
+    return len(operators - set(graph.all_nodes()))
+
+
 def elementwise_graph(**attrs):
     b = Builder(**attrs)
     x = b.op("Abs", b.data((4, 5, 6)))
@@ -50,7 +62,7 @@ def test_casts_are_shared():
     b = Builder()
     x = b.data()
     graph = b.finish(*[b.op("StridedSliceD", x, takes="FLOAT16") for _ in range(4)])
-    assert insert_casts(graph.copy()) == 4
+    assert casts_inserted(graph.copy()) == 4
     prepare(graph)
     assert types(graph) == {"Data": 1, "Cast": 1, "StridedSliceD": 4, "NetOutput": 1}
 
@@ -61,7 +73,7 @@ def test_temporary_casts_go_away():
     result = b.branch(b.data((), "BOOL"), total, *[lambda inner, x: inner.op("Relu", x, takes="FLOAT")] * 2)
     graph = b.finish(result)
     before = snapshot(graph)
-    assert insert_casts(graph.copy()) == 6
+    assert casts_inserted(graph.copy()) == 6
     autofuse(graph)
     assert types(graph) == {"Data": 3, "Add": 1, "If": 1, "NetOutput": 1}
     assert [types(inner) for inner in result.node.subgraphs] == [{"Data": 1, "Relu": 1, "NetOutput": 1}] * 2
@@ -142,7 +154,7 @@ def test_edges_of_the_repair_scalar_gets_an_empty_const():
 def test_folded_values(kind, inputs, attrs, expected):
     b = Builder()
     graph = b.finish(b.op(kind, *[b.const(value, "INT64") for value in inputs], shape=np.shape(expected), **attrs))
-    assert fold_constants(graph) == 1
+    assert operators_folded(graph) == 1
     assert value_of(graph.ordered()[-1].inputs[0]).tolist() == expected
     assert types(graph) == {"Const": 1, "NetOutput": 1}
 
@@ -169,7 +181,7 @@ def test_a_constant_is_clipped_to_a_narrower_float():
 )
 def test_what_is_not_folded(make):
     b = Builder()
-    assert fold_constants(b.finish(make(b))) == 0
+    assert operators_folded(b.finish(make(b))) == 0
 
 
 def controlled(port, before):

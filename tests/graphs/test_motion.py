@@ -3,8 +3,7 @@
 import pytest
 
 from cannstream.graphs import motion
-from cannstream.graphs.model import Graph, Node, Port
-from cannstream.graphs.motion.collect import collect
+from cannstream.graphs.model import Graph, Node, Port, collect
 from support.branch_lowering import lower_branches
 from support.constant_motion import move_constants
 from support.execute_graphs import Model, Run, assert_well_formed, named, of_type, snapshot, types

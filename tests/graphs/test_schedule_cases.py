@@ -4,10 +4,9 @@ import pytest
 
 from cannstream.graphs.model import TensorDesc
 from cannstream.graphs.schedule import layouts
-from cannstream.graphs.schedule.broadcasts import merge_broadcasts
 from cannstream.graphs.schedule.layouts import dense_strides, source_of, strides_of
 from cannstream.graphs.schedule.structure import full_load_reduces, has_norm_structure, schedule_order
-from support.kernels import Kernel, make_unaligned, of_type, outline
+from support.kernels import Kernel, make_unaligned, merge_broadcasts, of_type, outline
 
 
 def test_case_1_norm_structure():

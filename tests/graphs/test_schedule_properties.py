@@ -9,7 +9,6 @@ import numpy as np
 
 from cannstream.graphs.model import TensorDesc
 from cannstream.graphs.schedule import layouts
-from cannstream.graphs.schedule.broadcasts import merge_broadcasts
 from cannstream.graphs.schedule.layouts import BUFFERS, REDUCES
 from cannstream.graphs.schedule.lowering import lower
 from cannstream.graphs.schedule.parameters import reduce_axes_by_shape
@@ -17,7 +16,7 @@ from cannstream.graphs.schedule.structure import full_load_reduces, has_norm_str
 from cannstream.graphs.schedule.traits import describe, traits_of
 from support.editing import sort, transfer
 from support.fusion_groups import RandomGroup
-from support.kernels import Kernel, make_unaligned, outline, run
+from support.kernels import Kernel, make_unaligned, merge_broadcasts, outline, run
 
 
 def reorder(kernel):

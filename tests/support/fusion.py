@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from cannstream.graphs.autofuse.grouping import group
-from cannstream.graphs.autofuse.lowering import ARCHITECTURES, KIND_OF
+from cannstream.graphs.autofuse.grouping import Grouping, group
+from cannstream.graphs.autofuse.lowering import ARCHITECTURES, KIND_OF, PASS_OF, obstacles
 from cannstream.graphs.autofuse.preparation import is_beyond_repair, is_single_op, prepare, remove_casts
 from cannstream.graphs.kinds import open_graphs
 from cannstream.graphs.model import Graph, GraphError, NameGenerator, Node, Port
@@ -12,13 +12,25 @@ from support.editing import transfer
 MAX_NAME = 140
 
 
+def obstacles_with(ordered, limits, passes):
+    """The advisor's obstacles, and the nodes of each optional pass that is not among `passes`."""
+    optional = {node: PASS_OF[node.type] for node in ordered if node.type in PASS_OF}
+    off = {node: f"the {name} pass is off" for node, name in optional.items() if name not in passes}
+    return off | obstacles(ordered, limits)
+
+
+def group_with(graph, limits, passes):
+    ordered = graph.ordered()
+    return Grouping(ordered, obstacles_with(ordered, limits, passes), limits, merge=group(graph, limits).merges)
+
+
 def fuse(root: Graph, *, architecture: int = 2201, passes: Iterable[str] = ()) -> list[Node]:
     """Returns the new AscBackend nodes."""
     limits, names, passes = ARCHITECTURES[architecture], NameGenerator(root), tuple(passes)
     return [
         replace_group(graph, members, names)
         for graph in open_graphs(root)
-        for members in group(graph, limits, passes).groups()
+        for members in group_with(graph, limits, passes).groups()
     ]
 
 

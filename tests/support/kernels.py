@@ -5,7 +5,7 @@ from math import gcd
 import numpy as np
 
 from cannstream.graphs.model import Graph, Node, Port
-from cannstream.graphs.schedule.broadcasts import padded_broadcasts
+from cannstream.graphs.schedule import broadcasts
 from cannstream.graphs.schedule.layouts import BLOCK_BITS, dense_strides, strides_of, tensor_of
 
 ELEMENTWISE = {
@@ -47,9 +47,16 @@ class Kernel(Graph):
         return node
 
 
+def merge_broadcasts(kernel):
+    """Returns how many nodes the advisor's merging took out."""
+    before = len(kernel.nodes)
+    broadcasts.merge_broadcasts(kernel)
+    return before - len(kernel.nodes)
+
+
 def make_unaligned(kernel):
     """Pads the rows of each broadcast that the advisor names, and puts a RemovePad behind it. Returns how many."""
-    padded = padded_broadcasts(kernel)
+    padded = broadcasts.padded_broadcasts(kernel)
     for node in padded:
         packed = node.output_tensor()
         readers = [use for use in node.uses() if use.node.type not in ("Broadcast", "RemovePad")]

@@ -5,7 +5,7 @@ from itertools import islice
 
 from cannstream.graphs.finding import Finding
 from cannstream.graphs.model import Graph, Node
-from cannstream.graphs.wording import shortened
+from cannstream.graphs.report import shortened
 
 # Graphviz takes minutes over thousands of nodes, and nobody could read the result.
 MOST_NODES = 300

@@ -8,7 +8,6 @@ from typing import Any
 
 from cannstream.events.table import VERSION, Fields, present
 from cannstream.graphs.advisor import Advice
-from cannstream.graphs.pricing import PricedFinding
 
 _LARGEST = 2**63 - 1
 
@@ -22,12 +21,13 @@ def finding_events(advice: Advice, *, dump: str, node: str, labels: dict[str, st
         # Nothing that a profile changes is in it, so that pricing a dump again revises its findings.
         identity = f"{graph_id}-graph-{finding.rule}-{_digest(sorted(finding.nodes))}"
         seen[identity] += 1
+        ceilings = {"saved_launches_per_run": finding.launches, "saved_bytes_per_run": finding.bytes}
         context = present(
             graph=advice.graph_name,
             stage=advice.stage,
             before_build=advice.is_before_build,
             place=place,
-            price=_price(priced),
+            price=ceilings | (asdict(price) if price else {}),
             profile=advice.match and asdict(advice.match),
         )
         sentences = finding.warning, finding.setting and f"Set {finding.setting}.", finding.advice
@@ -56,13 +56,6 @@ def abridged(event: Fields, most: int) -> Fields:
     cut: Fields = _plain(event, most)
     cut["evidence"] |= {"abridged": True, "nodes_omitted": len(event["nodes"]) - len(cut["nodes"])}
     return cut
-
-
-def _price(priced: PricedFinding) -> Fields:
-    finding, price = priced.finding, priced.price
-    return {"saved_launches_per_run": finding.launches, "saved_bytes_per_run": finding.bytes} | (
-        asdict(price) if price else {}
-    )
 
 
 def _digest(*parts: object) -> str:

@@ -6,6 +6,7 @@ more than the edges that it touches.
 
 import hashlib
 import heapq
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
@@ -310,6 +311,24 @@ class NameGenerator:
 
     def fresh(self, prefix: str) -> str:
         return next(name for number in self._numbers if (name := f"{prefix}_{number}") not in self._taken)
+
+
+def collect(graph: Graph, is_start: Callable[[Node], bool], is_stop: Callable[[Node], bool]) -> dict[Node, None]:
+    """The start nodes, then, breadth first, each node all of whose data and control predecessors are in."""
+    collected = dict.fromkeys(node for node in graph.nodes if is_start(node) and not is_stop(node))
+    pending = deque(collected)
+    waits: Counter[Node] = Counter()
+    while pending:
+        for after in pending.popleft().successors():
+            if after in collected:
+                continue
+            if after not in waits:
+                waits[after] = len(after.predecessors())
+            waits[after] -= 1
+            if not waits[after] and not is_stop(after):
+                collected[after] = None
+                pending.append(after)
+    return collected
 
 
 def before_of(node: Node) -> list[Node]:

@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from cannstream.events.text import counted
+from cannstream.events.text import counted, printable
 from cannstream.graphs.advisor import Advice
 from cannstream.graphs.finding import Finding
 from cannstream.graphs.join import ProfileMatch
 from cannstream.graphs.pricing import PricedFinding
 from cannstream.graphs.schedule.traits import describe
-from cannstream.graphs.wording import duration, shortened, size
 
 _FEW_NAMES = 4
 _LONGEST_SENTENCE = 700
@@ -69,16 +68,16 @@ def _matched(match: ProfileMatch | None) -> str:
         text += f", in {counted(match.runs, 'run')}"
     if match.device_ns is not None and match.profile_ns:
         share = f"{match.device_ns / match.profile_ns:.0%}"
-        text += f". They take {duration(match.device_ns)}, {share} of the device time of its operators"
+        text += f". They take {_duration(match.device_ns)}, {share} of the device time of its operators"
     return text + (f". Figures are the mean of {match.devices:,} devices or captures." if match.devices > 1 else ".")
 
 
 def _headline(priced: PricedFinding) -> str:
     finding, price = priced.finding, priced.price
     savings = [
-        *([duration(price.saved_ns / price.runs)] if price and price.saved_ns and price.runs else []),
+        *([_duration(price.saved_ns / price.runs)] if price and price.saved_ns and price.runs else []),
         *([counted(finding.launches, "launch")] if finding.launches else []),
-        *([size(finding.bytes)] if finding.bytes else []),
+        *([_size(finding.bytes)] if finding.bytes else []),
     ]
     return f": saves at most {', '.join(savings)} a run" if savings else ""
 
@@ -88,10 +87,10 @@ def _details(priced: PricedFinding, match: ProfileMatch | None, most_names: int 
     if finding.nodes:
         yield "Nodes", _names(finding.nodes, most_names)
     if price and price.measured_ns and match and match.device_ns:
-        text = f"{duration(price.measured_ns)} in {counted(price.runs, 'run')}"
+        text = f"{_duration(price.measured_ns)} in {counted(price.runs, 'run')}"
         if price.saved_ns:
             text += (
-                f"; up to {duration(price.saved_ns)} could go, {price.saved_ns / match.device_ns:.1%} of the graph's"
+                f"; up to {_duration(price.saved_ns)} could go, {price.saved_ns / match.device_ns:.1%} of the graph's"
             )
         yield "Time", text
     elif price:
@@ -119,3 +118,26 @@ def _less_common_end(sentences: list[str], former: list[str]) -> list[str]:
 def _names(names: Sequence[str], most: int | None) -> str:
     listed = ", ".join(shortened(name, 60 if most else 1000) for name in names[:most])
     return f"{listed} and {len(names) - most:,} more" if most and len(names) > most else listed
+
+
+def shortened(text: str, most: int) -> str:
+    """With escapes for control characters, and without its middle if it is long: names differ at either end."""
+    if len(text) > 2 * most:
+        text = text[:most] + text[-most:]
+    text = printable(text)
+    end = (most - 3) // 2
+    return text if len(text) <= most else f"{text[: most - 3 - end]}...{text[-end:]}"
+
+
+def _duration(ns: float) -> str:
+    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
+        if ns >= size:
+            return f"{ns / size:,.2f} {unit}"
+    return f"{ns:.0f} ns"
+
+
+def _size(count: int) -> str:
+    for unit, bits in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count >> bits:
+            return f"{min(count, 2**63) / 2**bits:,.1f} {unit}"
+    return counted(count, "byte")

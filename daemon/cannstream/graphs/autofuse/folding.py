@@ -61,9 +61,8 @@ _REDUCES: dict[str, Callable[..., Array]] = {
 KERNELS = frozenset({*_UNARY, *_BINARY, *_REDUCES, *VIEWS, "Cast", "ConcatV2", "Fill", "Pack", "Transpose"})
 
 
-def fold_constants(root: Graph) -> int:
-    """Returns how many operators became constants. Each keeps its name."""
-    count = 0
+def fold_constants(root: Graph) -> None:
+    """Each operator that becomes a constant keeps its name."""
     for graph in open_graphs(root):
         ordered = graph.ordered()
         # Whatever is computed from a constant that waits for something must wait too.
@@ -81,8 +80,6 @@ def fold_constants(root: Graph) -> int:
             for source in sources:
                 if not source.use_count and not source.followers:
                     graph.remove(source)
-            count += 1
-    return count
 
 
 def _result(node: Node) -> Array | None:
@@ -96,7 +93,7 @@ def _result(node: Node) -> Array | None:
         values.append(value)
     if any(tensor.layout not in PLAIN_LAYOUTS for tensor in (*node.input_tensors, *node.output_tensors)):
         return None
-    return evaluate(node, values)
+    return _evaluate(node, values)
 
 
 def value_of(port: Port | None) -> Array | None:
@@ -105,19 +102,19 @@ def value_of(port: Port | None) -> Array | None:
     if not isinstance(payload, Payload) or payload.data is None:
         return None
     tensor = payload.tensor
-    if tensor.dtype not in DTYPES or len(payload.data) != tensor.bytes or not is_small(tensor.shape):
+    if tensor.dtype not in DTYPES or len(payload.data) != tensor.bytes or not _is_small(tensor.shape):
         return None
     return np.frombuffer(payload.data, DTYPES[tensor.dtype]).reshape(tensor.shape)
 
 
-def is_small(shape: tuple[int, ...]) -> bool:
+def _is_small(shape: tuple[int, ...]) -> bool:
     return len(shape) <= 8 and min(shape, default=0) >= 0 and prod(size or 1 for size in shape) <= MAX_ELEMENTS
 
 
-def evaluate(node: Node, values: list[Array]) -> Array | None:
+def _evaluate(node: Node, values: list[Array]) -> Array | None:
     """None if the result would be large, or is not what the node's descriptor says."""
     tensor = node.output_tensor()
-    if tensor.dtype not in DTYPES or not is_small(tensor.shape):
+    if tensor.dtype not in DTYPES or not _is_small(tensor.shape):
         return None
     try:
         with np.errstate(all="ignore"):

@@ -34,7 +34,7 @@ def group_findings(prepared: Graph, architecture: int, caveats: dict[str, str]) 
     limits, groups = ARCHITECTURES[architecture], []
     kept_out: Counter[tuple[str, str]] = Counter()
     for graph in open_graphs(prepared):
-        grouping = group(graph, limits, PASSES)
+        grouping = group(graph, limits)
         for members in filter(launches_saved, grouping.groups()):
             own = [node for node in members if not is_marked(node)]
             groups.append((own, _finding(members, own, grouping, architecture, caveats)))

@@ -1,6 +1,6 @@
 """The three stages that decide which operators of one graph are fused."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from cannstream.graphs.autofuse.contraction import Contraction
 from cannstream.graphs.autofuse.lowering import KIND_OF, Limits, loads_of, obstacles
@@ -117,7 +117,7 @@ class Grouping:
         return None
 
 
-def group(graph: Graph, limits: Limits, passes: Iterable[str]) -> Grouping:
+def group(graph: Graph, limits: Limits) -> Grouping:
     ordered = graph.ordered()
-    kept_out = obstacles(ordered, limits, frozenset(passes))
-    return Grouping(ordered, kept_out, limits, merge=not any(node.type in _OLD_CONTROL_FLOW for node in ordered))
+    merge = not any(node.type in _OLD_CONTROL_FLOW for node in ordered)
+    return Grouping(ordered, obstacles(ordered, limits), limits, merge=merge)

@@ -77,15 +77,15 @@ def loads_of(node: Node) -> list[Port]:
     return [port for port in node.inputs[_DATA_SLOTS.get(node.type, slice(None))] if port]
 
 
-def obstacles(ordered: list[Node], limits: Limits, passes: frozenset[str]) -> dict[Node, str]:
-    """Why each node of a graph that is not lowered is not."""
+def obstacles(ordered: list[Node], limits: Limits) -> dict[Node, str]:
+    """Why each node of a graph that is not lowered is not, with every optional pass on."""
     found, constant = {}, set[Node]()
     for node in ordered:
         # The compiler has the values that the dump may lack, and folds these before it fuses.
         if is_constant(node) or (_is_foldable(node) and constant.issuperset(node.producers())):
             constant.add(node)
             found[node] = "it depends only on constants"
-        elif reason := _obstacle(node, limits, passes):
+        elif reason := _obstacle(node, limits):
             found[node] = reason
     return found
 
@@ -94,7 +94,7 @@ def _is_foldable(node: Node) -> bool:
     return (node.type in KIND_OF or node.type in HOST_KERNELS) and any(node.inputs) and KEEP not in node.attrs
 
 
-def _obstacle(node: Node, limits: Limits, passes: frozenset[str]) -> str | None:
+def _obstacle(node: Node, limits: Limits) -> str | None:
     kind = KIND_OF.get(node.type)
     if node.type in OUTPUTS:
         return "it is the graph's output"
@@ -104,8 +104,6 @@ def _obstacle(node: Node, limits: Limits, passes: frozenset[str]) -> str | None:
         return "autofuse has no lowering for its type"
     if kind in ("matmul", "conv") and not limits.fuses_cube:
         return "matmuls and convolutions fuse only on architectures 3510 and 5102"
-    if node.type in PASS_OF and kind not in passes:
-        return f"the {kind} pass is off"
     if "_super_kernel_scope" in node.attrs:
         return "it is in a super kernel scope"
     if node.attrs.get("_disable_autofuse_scope"):

@@ -81,9 +81,8 @@ def disagreeing_edges(graph: Graph) -> dict[Use, Port]:
     }
 
 
-def insert_casts(root: Graph) -> int:
-    """Returns how many."""
-    names, count = NameGenerator(root), 0
+def insert_casts(root: Graph) -> None:
+    names = NameGenerator(root)
     for graph in open_graphs(root):
         for (user, slot), port in disagreeing_edges(graph).items():
             cast = Node(
@@ -95,8 +94,6 @@ def insert_casts(root: Graph) -> int:
                 attrs={MARK: True},
             )
             user.set_input(slot, Port(graph.add(cast)))
-            count += 1
-    return count
 
 
 def remove_casts(root: Graph) -> None:

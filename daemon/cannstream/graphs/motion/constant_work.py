@@ -13,8 +13,7 @@ from cannstream.graphs.kinds import (
     is_constant,
     is_launched,
 )
-from cannstream.graphs.model import Graph, Node
-from cannstream.graphs.motion.collect import collect
+from cannstream.graphs.model import Graph, Node, collect
 from cannstream.graphs.motion.effects import has_effects, written_slots
 
 # Their subgraphs get their inputs unchanged, which a loop's do not.
@@ -27,14 +26,6 @@ _KINDS = {
     ),
     "computation": ("values from constants alone", "Compute these once, ahead of time, and store the results."),
 }
-
-
-def constant_operators(root: Graph) -> list[Node]:
-    """Without the constants themselves."""
-    known: dict[Node, None] = {}
-    for graph in root.graphs():
-        known |= _collect_in(graph, known)
-    return [node for node in known if not _is_source(node) and node.type != "NoOp"]
 
 
 def _collect_in(graph: Graph, known: dict[Node, None]) -> dict[Node, None]:
@@ -82,9 +73,13 @@ def _is_stop(node: Node) -> bool:
 
 
 def findings(root: Graph, stage: str | None) -> list[Finding]:
+    known: dict[Node, None] = {}
+    for graph in root.graphs():
+        known |= _collect_in(graph, known)
     groups: dict[str, list[Node]] = {kind: [] for kind in _KINDS}
-    for node in constant_operators(root):
-        groups["conversion" if node.type in _CONVERSIONS else "computation"].append(node)
+    for node in known:
+        if not _is_source(node) and node.type != "NoOp":
+            groups["conversion" if node.type in _CONVERSIONS else "computation"].append(node)
     return [_finding(kind, nodes, stage) for kind, nodes in groups.items() if nodes]
 
 

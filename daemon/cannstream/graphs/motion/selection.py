@@ -7,8 +7,7 @@ from typing import Literal, NamedTuple
 
 from cannstream.graphs import kinds
 from cannstream.graphs.kinds import ALLOCATIONS, CONSTANTS, OUTPUTS, released_by
-from cannstream.graphs.model import Graph, Node
-from cannstream.graphs.motion.collect import collect
+from cannstream.graphs.model import Graph, Node, collect
 
 # An allocator's type in Main, and that of its twin in Init.
 TWIN_TYPES = {"CreateHostL2Allocator": "CreateHostL2Allocator", "SelectL2Allocator": "CreateInitL2Allocator"}

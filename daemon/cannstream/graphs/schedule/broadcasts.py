@@ -12,9 +12,8 @@ def broadcast_chain(last: Node) -> list[Node]:
     return chain
 
 
-def merge_broadcasts(kernel: Graph) -> int:
-    """Makes one step of each run that is contiguous or alternating as a whole. Returns how many nodes went."""
-    removed = 0
+def merge_broadcasts(kernel: Graph) -> None:
+    """Makes one step of each run that is contiguous or alternating as a whole."""
     for node in kernel.ordered():
         if node.type != "Broadcast":
             continue
@@ -24,8 +23,6 @@ def merge_broadcasts(kernel: Graph) -> int:
         node.set_input(0, chain[-1].inputs[0])
         for earlier in chain[1:]:
             kernel.remove(earlier)
-        removed += len(chain) - 1
-    return removed
 
 
 def padded_broadcasts(kernel: Graph) -> list[Node]:
