@@ -55,7 +55,8 @@ def test_many_large_ranges_at_one_stamp_are_not_spelled_out(flooded, monkeypatch
 
     spelled = []
     monkeypatch.setattr(tasks, "MAX_TASKS", 2000)
-    monkeypatch.setattr(tasks, "range_contexts", lambda *given: spelled.append(1) or details.range_contexts(*given))
+    range_contexts = details.range_contexts
+    monkeypatch.setattr(details, "range_contexts", lambda *given: spelled.append(1) or range_contexts(*given))
     collected = flooded(build, 50)
     assert Counter(Counter(task["task_id"] for task in collected.settled("task")).values()) == {901: 2, 1: 48}
     assert (limits_met(collected), len(spelled)) == ({"tasks"}, 2)

@@ -23,6 +23,8 @@ _BEGUN = 0
 
 
 class GraphStart(NamedTuple):
+    """Says that a stream belongs to a graph from this stamp on."""
+
     stamp: int
     model: int
     original_stream: int
@@ -41,6 +43,8 @@ class Entry(NamedTuple):
 
 
 class Catalog:
+    """Keeps a capture's ACL graph records, up to a limit. An entry never moves or changes."""
+
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         # Position 0 stands for no description.
@@ -85,6 +89,8 @@ class Catalog:
 
 @dataclass(frozen=True, slots=True)
 class AclGraphs:
+    """Answers from the catalog's first `count` entries, so later records do not change what it says."""
+
     catalog: Catalog
     count: int
     newest_description: int
@@ -114,9 +120,8 @@ class AclGraphs:
             return found
         graphs = {stream: self.graphs(stream) for stream in np.unique(streams).tolist()}
         latest: dict[tuple[int, int], dict[int, int]] = {}
-        for row, (stream, task, stamp) in enumerate(
-            zip(streams.tolist(), tasks.tolist(), stamps.tolist(), strict=True)
-        ):
+        launches = zip(streams.tolist(), tasks.tolist(), stamps.tolist(), strict=True)
+        for row, (stream, task, stamp) in enumerate(launches):
             if (stream, task) not in latest:
                 in_order = sorted(self.entries(stream, task), key=self._age)
                 latest[stream, task] = {era_of(entry, graphs[stream]): entry.subject for entry in in_order}

@@ -34,6 +34,8 @@ LOST = -1
 
 
 class Flip(NamedTuple):
+    """Marks where a stream's task ids wrapped, or where the stream was destroyed."""
+
     stamp: int
     place: int
     # Its own task id, or 0 if it cannot have lost the race.
@@ -61,23 +63,12 @@ def by_stream(streams: Ints, wanted: Container[int] | None = None) -> Iterator[t
             yield stream, order[start:end]
 
 
-def flips_in(tracks: Records) -> list[tuple[int, Flip]]:
+def flips_in(tracks: Records) -> Iterator[tuple[int, Flip]]:
     flips = tracks.where(tracks["task_type"] == FLIP_TASK)
     columns = (stream_keys(flips), flips["stamp"], flips.places, flips["task"])
-    return [
-        (
-            stream,
-            Flip(
-                stamp,
-                place,
-                0 if word >> 16 == _DESTROYED else word & 0xFFFF,
-                stamp,
-                LAST_PLACE,
-                word >> 16 == _DESTROYED,
-            ),
-        )
-        for stream, stamp, place, word in zip(*(column.tolist() for column in columns), strict=True)
-    ]
+    for stream, stamp, place, word in zip(*(column.tolist() for column in columns), strict=True):
+        destroyed = word >> 16 == _DESTROYED
+        yield stream, Flip(stamp, place, 0 if destroyed else word & 0xFFFF, stamp, LAST_PLACE, destroyed)
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,9 +91,8 @@ class Batches:
         if not traits.counts_flips:
             return words >> 16, words & 0xFFFF
         for stream, rows in by_stream(stream_keys(tracks), self.flips):
-            batches[rows] = self.folded.get(stream, 0) + _passed(
-                self.flips[stream], tracks["stamp"][rows], tracks.places[rows]
-            )
+            passed = _passed(self.flips[stream], tracks["stamp"][rows], tracks.places[rows])
+            batches[rows] = self.folded.get(stream, 0) + passed
         return batches, words & 0xFFFF
 
     def adding(self, new: Iterable[tuple[int, Flip]]) -> "Batches":
@@ -195,15 +185,13 @@ def note_wraps(
     for stream, rows in by_stream(streams):
         ids = tasks[rows]
         falls = rows[np.diff(ids, prepend=last_tasks.get(stream, 0)) < -_HALF_OF_IDS][-_KEPT_WRAPS:]
+        new = list(map(Wrap, places[falls].tolist(), stamps[falls].tolist()))
         if last_tasks.get(stream, LOST) == LOST:
             # After lost logs, a low id is as good as a fall.
             fell = stream in last_tasks and bool(ids[0] < _HALF_OF_IDS)
-            wraps[stream] = [*wraps.get(stream, ()), Wrap(int(places[rows[0]]), int(stamps[rows[0]]), fell)][
-                -_KEPT_WRAPS:
-            ]
+            new.insert(0, Wrap(int(places[rows[0]]), int(stamps[rows[0]]), fell))
         last_tasks[stream] = int(ids[-1])
-        if len(falls):
-            new = map(Wrap, places[falls].tolist(), stamps[falls].tolist())
+        if new:
             wraps[stream] = [*wraps.get(stream, ()), *new][-_KEPT_WRAPS:]
 
 
@@ -222,14 +210,10 @@ def flips_passed(flips: list[Flip], wraps: list[Wrap], tasks: Ints, places: Ints
 
     # With no fall seen, a high id may still be queued from before the flip, and a low one cannot be.
     waited = np.where(tasks < _HALF_OF_IDS, tolerance, int(_LONGEST_QUEUE_NS / tick_ns))
-    passed: Ints = np.maximum.reduce(
-        [
-            last_of(np.array(list(matches), np.int64), np.array(list(matches.values()), np.int64), places),
-            last_of(np.flatnonzero(destroyed), flip_stamps[destroyed], stamps),
-            last_of(np.flatnonzero(unmatched), flip_stamps[unmatched], stamps - waited),
-        ]
-    )
-    return passed
+    by_fall = last_of(np.array(list(matches), np.int64), np.array(list(matches.values()), np.int64), places)
+    by_reuse = last_of(np.flatnonzero(destroyed), flip_stamps[destroyed], stamps)
+    by_time = last_of(np.flatnonzero(unmatched), flip_stamps[unmatched], stamps - waited)
+    return np.maximum(by_fall, np.maximum(by_reuse, by_time))
 
 
 def _match(flips: list[Flip], wraps: list[Wrap], tolerance: int) -> dict[int, int]:

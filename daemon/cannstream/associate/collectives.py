@@ -7,10 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cannstream.associate.operator_cache import (
-    OperatorLookup,
-    digest,
-)
+from cannstream.associate.operator_cache import OperatorLookup, digest
 from cannstream.associate.paths import NONE, padded
 from cannstream.associate.placement import Placement
 from cannstream.associate.rules import Namer, enum_name, known
@@ -63,9 +60,8 @@ class Collectives:
         inner = paths.last_node_directly_in()[nodes]
         basics, infos = placement.basics.earliest[nodes], placement.collectives.earliest[nodes]
         transfers = placement.transfers_by_node
-        ranks, rank_sizes = (
-            padded(transfers.records[field], NO_ID)[transfers.earliest[nodes]] for field in ("local_rank", "rank_size")
-        )
+        ranks = padded(transfers.records["local_rank"], NO_ID)[transfers.earliest[nodes]]
+        rank_sizes = padded(transfers.records["rank_size"], NO_ID)[transfers.earliest[nodes]]
 
         def make(row: int, namer: Namer) -> EventTemplate:
             operator = operator_at(placement.basics, basics[row])
@@ -104,7 +100,7 @@ class Collectives:
             "kfc_end_ns": ends[inner],
         }
         keys = event_keys(paths.spans.places[nodes], self.begins)
-        return Table("hccl_op", keys, operators.choose(operators.templates, digests, make), columns)
+        return Table("hccl_op", keys, operators.choose(operators.cache.templates, digests, make), columns)
 
 
 def _described(record: Any, namer: Namer) -> Fields:
@@ -124,7 +120,10 @@ def _described(record: Any, namer: Namer) -> Fields:
 
 @dataclass(slots=True)
 class CollectiveCounts:
-    """The marks: stamps in order, each with every group's count by then."""
+    """Keeps each group's count at a few marks in time, closer together near the present.
+
+    The counts at any other stamp are found by reading from the nearest mark.
+    """
 
     stamps: list[int] = field(default_factory=lambda: [0])
     # Of the collectives that began up to each stamp. A counter is never changed once it is here.

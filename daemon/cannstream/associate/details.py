@@ -7,27 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cannstream.associate.operator_cache import (
-    Cache,
-    Digests,
-    OperatorLookup,
-    digest,
-    digest_bytes,
-    digest_words,
-    distinct,
-)
+from cannstream.associate.operator_cache import Digests, OperatorLookup, digest, digest_bytes, digest_words, distinct
 from cannstream.associate.paths import NONE, padded, spread_ranges
 from cannstream.associate.placement import Attached, Placement
 from cannstream.associate.rules import Namer, SpanKey, enum_name, known
-from cannstream.capture.enums import (
-    HCCL_DATA_TYPE,
-    HCCL_LINK,
-    HCCL_RDMA_TYPE,
-    HCCL_TRANSPORT,
-    MEMCPY_DIRECTION,
-    TENSOR_DTYPE,
-    TENSOR_FORMAT,
-)
+from cannstream.capture import enums
 from cannstream.capture.records import HCCL, NO_ID, TENSOR_WORDS, Flags, Ints, Records
 from cannstream.events.table import Choice, Fields, SharedValue, present
 
@@ -69,12 +53,9 @@ def copy_column(tracks: Records, is_copy: Flags, task_order: Ints, infos: Record
     for total, most, direction, ordinal in zip(*facts, ordinals[examples].tolist(), strict=True):
         remaining = total - ordinal * most
         # As msprof has it, a task with nothing left to copy, or no known direction, is not a copy.
-        is_real = 0 < remaining < 2**63 and direction in MEMCPY_DIRECTION
-        values.append(
-            SharedValue({"bytes": min(remaining, most), "direction": MEMCPY_DIRECTION[direction]})
-            if is_real
-            else NOTHING
-        )
+        is_real = 0 < remaining < 2**63 and direction in enums.MEMCPY_DIRECTION
+        value = {"bytes": min(remaining, most), "direction": enums.MEMCPY_DIRECTION.get(direction)}
+        values.append(SharedValue(value) if is_real else NOTHING)
     index[copies] = np.where(np.array([value is not NOTHING for value in values])[which + 1], which + 1, 0)
     return Choice(values, index)
 
@@ -84,7 +65,7 @@ class Transfers:
 
     def __init__(self, placement: Placement) -> None:
         self._placement, self._details = placement, placement.transfers
-        keys = _keys(self._details.holders, self._details.records["context"])
+        keys = self._details.holders << 32 | self._details.records["context"]
         order = np.argsort(keys, kind="stable")
         last = np.append(keys[order][1:] != keys[order][:-1], True)[: len(order)]
         self._rows, self._keys = order[last], keys[order][last]
@@ -101,7 +82,7 @@ class Transfers:
         return contexts
 
     def describe(self, spans: Ints, contexts: Ints, operators: OperatorLookup) -> Choice[SharedValue]:
-        keys = _keys(spans, contexts)
+        keys = spans << 32 | contexts
         at = np.searchsorted(self._keys, keys)
         rows = np.where(padded(self._keys, -1)[at] == keys, padded(self._rows)[at], NONE)
         records, span_types = self._details.records, self._placement.paths.column("type")[spans]
@@ -110,11 +91,10 @@ class Transfers:
 
         def make(task: int, namer: Namer) -> SharedValue:
             master = namer.span_type(SpanKey(HCCL, int(span_types[task]), 0)) == "master"
-            return SharedValue(
-                {"master": master} | ({} if rows[task] == NONE else _fields(records.rows[rows[task]], namer))
-            )
+            described = {} if rows[task] == NONE else _fields(records.rows[rows[task]], namer)
+            return SharedValue({"master": master} | described)
 
-        return operators.choose(operators.transfers, digest(padded(contents)[rows], span_types), make)
+        return operators.choose(operators.cache.transfers, digest(padded(contents)[rows], span_types), make)
 
 
 def range_contexts(details: Attached, span: int) -> tuple[list[int], bool]:
@@ -124,11 +104,6 @@ def range_contexts(details: Attached, span: int) -> tuple[list[int], bool]:
         ids = range(max(first, contexts[-1] + 1) if contexts else first, min(last + 1, NO_ID))
         contexts += ids[: MAX_CONTEXTS + 1 - len(contexts)]
     return contexts[:MAX_CONTEXTS], len(contexts) <= MAX_CONTEXTS
-
-
-def _keys(spans: Ints, contexts: Any) -> Ints:
-    keys: Ints = spans << 32 | contexts
-    return keys
 
 
 def _fields(record: Any, namer: Namer) -> Fields:
@@ -141,20 +116,19 @@ def _fields(record: Any, namer: Namer) -> Fields:
         local_rank=known(info["local_rank"]),
         remote_rank=known(info["remote_rank"]),
         rank_size=known(info["rank_size"]),
-        transport=enum_name(HCCL_TRANSPORT, info["transport"]),
-        link=enum_name(HCCL_LINK, info["link"]),
-        data_type=enum_name(HCCL_DATA_TYPE, info["data_type"]),
-        rdma_type=enum_name(HCCL_RDMA_TYPE, info["rdma_type"]),
+        transport=enum_name(enums.HCCL_TRANSPORT, info["transport"]),
+        link=enum_name(enums.HCCL_LINK, info["link"]),
+        data_type=enum_name(enums.HCCL_DATA_TYPE, info["data_type"]),
+        rdma_type=enum_name(enums.HCCL_RDMA_TYPE, info["rdma_type"]),
         bytes=info["bytes"] if info["bytes"] < 2**63 else None,
         notify_id=str(info["notify"]),
         estimated_ns=round(estimated_ns) if abs(estimated_ns) < 2**62 else None,
     )
 
 
-def tensor_columns(
-    details: Attached, nodes: Ints, cache: Cache[Sides], limits: dict[str, str]
-) -> tuple[Choice[SharedValue], Choice[SharedValue]]:
-    """The inputs and the outputs of each of these node spans."""
+def tensor_columns(placement: Placement, operators: OperatorLookup) -> tuple[Choice[SharedValue], Choice[SharedValue]]:
+    """The inputs and the outputs of the node span of each of the window's track records."""
+    details, nodes, limits = placement.tensors, placement.tasks.node, placement.window.limits
     records, holders = details.records, details.holders
     # A node's list is its latest record, and those with the same name and stamp, which that one continues.
     latest = details.latest[holders]
@@ -178,7 +152,7 @@ def tensor_columns(
         filled = np.arange(_SLOTS) < chosen["count"][:, None]
         return decode_lists(chosen["tensors"][filled], np.repeat(owners, chosen["count"]), len(spans))
 
-    sides, index = cache.lookup(lists[nodes], decode)
+    sides, index = operators.cache.tensors.lookup(lists[nodes], decode)
     return Choice([inputs for inputs, _ in sides], index), Choice([outputs for _, outputs in sides], index)
 
 
@@ -213,11 +187,11 @@ def _decode(words: Words) -> list[Fields]:
 @lru_cache(1024)
 def _format_name(number: int) -> str:
     if number == NO_ID:
-        return TENSOR_FORMAT[NO_ID]
-    name, variant = TENSOR_FORMAT.get(number & 0xFF, str(number & 0xFF)), number >> 8 & 0xFFFF
+        return enums.TENSOR_FORMAT[NO_ID]
+    name, variant = enums.TENSOR_FORMAT.get(number & 0xFF, str(number & 0xFF)), number >> 8 & 0xFFFF
     return f"{name}:{variant}" if variant else name
 
 
 @lru_cache(1024)
 def _dtype_name(number: int) -> str:
-    return TENSOR_DTYPE.get(number, str(number))
+    return enums.TENSOR_DTYPE.get(number, str(number))

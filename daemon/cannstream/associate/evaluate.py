@@ -7,11 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from cannstream.associate.collectives import Collectives, Counts, number_collectives
-from cannstream.associate.operator_cache import (
-    OperatorLookup,
-    digest,
-    digest_bytes,
-)
+from cannstream.associate.operator_cache import OperatorLookup, digest, digest_bytes
 from cannstream.associate.paths import NONE
 from cannstream.associate.placement import Placement
 from cannstream.associate.rules import Namer, SpanKey, known, level_name
@@ -29,6 +25,8 @@ ACL_CALLS = "acl_calls"
 
 @dataclass(slots=True)
 class Outcome:
+    """Holds the events of one window, and what they lacked."""
+
     # By type. No table is empty.
     tables: dict[str, Table] = field(default_factory=dict)
     missing: set[NameKey] = field(default_factory=set)
@@ -39,7 +37,7 @@ class Outcome:
 
 
 class Evaluation:
-    """Any method may raise `Overfull`."""
+    """Gives the same events for the same view and window, whenever it is asked. Any method may raise `Overfull`."""
 
     def __init__(self, view: View, after: int, until: int) -> None:
         self.view = view
@@ -63,9 +61,8 @@ class Evaluation:
                 outcome.stale["task"] = builder.stale()
         if "hccl_op" in types:
             if len(self.collectives):
-                tables.append(
-                    self.collectives.table(view, operators, number_collectives(self.collectives.groups, counts)[0])
-                )
+                seqs, _ = number_collectives(self.collectives.groups, counts)
+                tables.append(self.collectives.table(view, operators, seqs))
             if with_stale:
                 outcome.stale["hccl_op"] = of_collectives(placement, self.collectives.nodes)
         if "fusion_op" in types and len(placement.fusions.records):
@@ -94,7 +91,7 @@ def fusion_table(placement: Placement, view: View, operators: OperatorLookup) ->
         )
         return EventTemplate(fields)
 
-    templates = operators.choose(operators.templates, digest(digest_bytes(records.rows, 24, 140), models), make)
+    templates = operators.choose(operators.cache.templates, digest(digest_bytes(records.rows, 24, 140), models), make)
     stamps = records["stamp"]
     return Table("fusion_op", event_keys(records.places, stamps), templates, {"time_ns": view.clock.wall_ns(stamps)})
 
@@ -123,5 +120,5 @@ def api_table(window: Window, view: View, operators: OperatorLookup, *, acl_only
         "end_ns": view.clock.wall_ns(spans.last),
         "thread_id": spans["thread"].astype(np.int64),
     }
-    templates = operators.choose(operators.templates, digest(levels, types, items), make)
+    templates = operators.choose(operators.cache.templates, digest(levels, types, items), make)
     return Table("api", event_keys(spans.places, spans.last), templates, columns)

@@ -11,10 +11,10 @@ import numpy as np
 
 from cannstream.associate.acl_graphs import GRAPH_TAGS, AclGraphs, era_at, era_of
 from cannstream.associate.batches import by_stream
-from cannstream.associate.paths import on_path
+from cannstream.associate.paths import has_details, on_path
 from cannstream.associate.window import Source
 from cannstream.capture.names import NameKey
-from cannstream.capture.records import ACL, HCCL, LAST_STAMP, NODE, Flags, Ints, Records
+from cannstream.capture.records import ACL, LAST_STAMP, NODE, Ints, Records
 
 # A first and a last stamp, both included.
 Range = tuple[int, int]
@@ -107,7 +107,7 @@ class Unresolved:
 
 def horizon(source: Source, watermark: int) -> int:
     """No record after this stamp can change a sent event: it is where the last span with such details ends."""
-    ends = (spans.last[_has_details(spans)].max(initial=0) for spans in source.fetch("api_event", watermark, watermark))
+    ends = (spans.last[has_details(spans)].max(initial=0) for spans in source.fetch("api_event", watermark, watermark))
     return max(watermark, int(max(ends, default=0)))
 
 
@@ -129,9 +129,8 @@ class Lateness:
         if tag in _ANCHORS:
             self._certain.append((int(records.first.min()), int(records.last.max())))
         if tag == "api_event":
-            ends = (
-                records.last if self._api_levels is None else records.last[np.isin(records["level"], self._api_levels)]
-            )
+            levels = self._api_levels
+            ends = records.last if levels is None else records.last[np.isin(records["level"], levels)]
             if len(ends := ends[ends <= self._watermark]):
                 self._certain.append((int(ends.min()), int(ends.max())))
             records = records.where(on_path(records))
@@ -161,18 +160,17 @@ class Lateness:
 
     def _widen_left(self, thread: int | None, stamp: int) -> int:
         """To the begin of the node and hccl spans that hold it, whose other tasks share their details."""
-        begins = (spans.first[_has_details(spans)].min(initial=stamp) for spans in self._spans_at(thread, stamp))
+        begins = (spans.first[has_details(spans)].min(initial=stamp) for spans in self._spans_at(thread, stamp))
         return int(min(begins, default=stamp))
 
     def _widen_right(self, thread: int, first: int, last: int) -> int:
         """Over the spans that may have become redundant or stopped being so, then over those with details."""
         for _ in range(_MAX_CHAIN):
             found = list(self._spans_at(thread, last))
-            chain = max(
-                (int(s.last[(s["level"] != NODE) & (s.first >= first)].max(initial=0)) for s in found), default=0
-            )
+            ends = (spans.last[(spans["level"] != NODE) & (spans.first >= first)].max(initial=0) for spans in found)
+            chain = int(max(ends, default=0))
             if chain <= last:
-                return max([last, *(int(spans.last[_has_details(spans)].max(initial=0)) for spans in found)])
+                return max([last, *(int(spans.last[has_details(spans)].max(initial=0)) for spans in found)])
             last = chain
         return LAST_STAMP
 
@@ -183,7 +181,3 @@ class Lateness:
                 if len(stamps := records["stamp"][records["thread"] == thread]):
                     found = _hull(found, (int(stamps.min()), int(stamps.max())))
         return found
-
-
-def _has_details(spans: Records) -> Flags:
-    return np.asarray((spans["level"] == NODE) | (spans["level"] == HCCL))

@@ -1,5 +1,6 @@
 """Finds the task that a device run belongs to, among tasks that are kept in a compact form."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -124,11 +125,6 @@ def _run_template(task: Fields, *, has_task: bool = True, has_context: bool) -> 
     return EventTemplate(fields)
 
 
-@memoized
-def _run_of(task: EventTemplate) -> EventTemplate:
-    return _run_template(task.fields, has_context=False)
-
-
-@memoized
-def _context_run_of(task: EventTemplate) -> EventTemplate:
-    return _run_template(task.fields, has_context=True)
+_RunOf = Callable[[EventTemplate], EventTemplate]
+_run_of: _RunOf = memoized(lambda task: _run_template(task.fields, has_context=False))
+_context_run_of: _RunOf = memoized(lambda task: _run_template(task.fields, has_context=True))

@@ -5,6 +5,7 @@ The keys are 64-bit digests of records, which never leave the process.
 
 from collections.abc import Callable
 from itertools import compress
+from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -100,8 +101,10 @@ class Cache(Generic[T]):
         self._weight += weight
 
 
-class CacheEntry(NamedTuple, Generic[T]):
-    value: T
+class CacheEntry(NamedTuple):
+    """Holds a value with the names that it lacked. If it lacked any, it weighs 0 and is not kept."""
+
+    value: Any
     missing: frozenset[NameKey]
     weight: int
 
@@ -113,7 +116,8 @@ class OperatorCache:
         self.clear()
 
     def clear(self) -> None:
-        self.plans, self.transfers, self.templates = (Cache[CacheEntry[Any]](_CAPACITY, _weight) for _ in range(3))
+        caches = (Cache[CacheEntry](_CAPACITY, attrgetter("weight")) for _ in range(3))
+        self.plans, self.transfers, self.templates = caches
         self.tensors = Cache[tuple[SharedValue, SharedValue]](_MAX_TENSORS, _tensor_count)
 
 
@@ -121,36 +125,26 @@ class OperatorLookup:
     """Looks things up for one window, and gathers the names that it lacked."""
 
     def __init__(self, cache: OperatorCache, names: Names, shorten: Callable[[float], None]) -> None:
-        self.plans, self.transfers, self.templates, self.tensors = (
-            cache.plans,
-            cache.transfers,
-            cache.templates,
-            cache.tensors,
-        )
-        self.names, self._shorten = names, shorten
+        self.cache, self._names, self._shorten = cache, names, shorten
         self.missing: set[NameKey] = set()
 
-    def choose(self, cache: Cache[CacheEntry[Any]], digests: Digests, make: Callable[[int, Namer], T]) -> Choice[T]:
+    def choose(self, cache: Cache[CacheEntry], digests: Digests, make: Callable[[int, Namer], T]) -> Choice[T]:
         """A value for each row. `make` is called with one row of each digest that the cache does not have."""
 
-        def make_all(rows: Ints) -> list[CacheEntry[Any]]:
+        def make_all(rows: Ints) -> list[CacheEntry]:
             if len(rows) > _MAX_NEW:
                 self._shorten(0.8 * _MAX_NEW / len(rows))
             made = []
             for row in rows.tolist():
-                namer = Namer(self.names)
+                namer = Namer(self._names)
                 value = make(row, namer)
                 weight = _ENTRY_WEIGHT + 4 * namer.text_size + getattr(value, "weight", 0)
-                made.append(CacheEntry(value, frozenset(namer.missing), weight))
+                made.append(CacheEntry(value, frozenset(namer.missing), 0 if namer.missing else weight))
             return made
 
         entries, index = cache.lookup(digests, make_all)
         self.missing.update(*(entry.missing for entry in entries if entry.missing))
         return Choice([entry.value for entry in entries], index)
-
-
-def _weight(entry: CacheEntry[Any]) -> int:
-    return 0 if entry.missing else entry.weight
 
 
 def _tensor_count(sides: tuple[SharedValue, SharedValue]) -> int:

@@ -14,15 +14,15 @@ from cannstream.capture.records import ACL, HCCL, MODEL, NODE, Flags, Ints, Reco
 
 NONE = -1
 _FEW_THREADS = 2
-PATH_LEVELS = (ACL, MODEL, NODE, HCCL)
 
 
 def on_path(spans: Records) -> Flags:
-    level = spans["level"]
-    takes_part: Flags = ((level == ACL) | (level == MODEL) | (level == NODE) | (level == HCCL)) & (
-        spans.first < spans.last
-    )
-    return takes_part
+    takes_part: Flags = (spans["level"] == ACL) | (spans["level"] == MODEL) | has_details(spans)
+    return takes_part & (spans.first < spans.last)
+
+
+def has_details(spans: Records) -> Flags:
+    return np.asarray((spans["level"] == NODE) | (spans["level"] == HCCL))
 
 
 def padded(column: NDArray[Any], blank: int = 0) -> NDArray[Any]:
@@ -66,13 +66,9 @@ class Level:
     """Spans in order of their begin, which may nest."""
 
     def __init__(self, members: Ints, begins: Ints, ends: Ints) -> None:
-        self._members = padded(members, NONE)
+        self.members, self._members = members, padded(members, NONE)
         self._begins, self._ends = begins[members], padded(ends[members], -1)
         self._furthest = padded(np.maximum.accumulate(self._ends[:-1]), -1)
-
-    @property
-    def members(self) -> Ints:
-        return self._members[:-1]
 
     def innermost(self, keys: Ints) -> Ints:
         """The last span with `begin < key <= end`."""
@@ -113,6 +109,8 @@ class Level:
 
 
 class Paths:
+    """Finds the spans of each level that hold a record, whatever order the spans came in."""
+
     def __init__(self, spans: Records) -> None:
         spans = spans.where(on_path(spans))
         self.axis = Axis(spans)
@@ -120,7 +118,7 @@ class Paths:
         order = _order(spans, begins)
         self.spans, self._begins, self._ends = spans.take(order), begins[order], ends[order]
         self._columns: dict[str, NDArray[Any]] = {}
-        self.acl, self.model, self.node, self.hccl = map(self._level, PATH_LEVELS)
+        self.acl, self.model, self.node, self.hccl = map(self._level, (ACL, MODEL, NODE, HCCL))
 
     def keys(self, records: Records) -> Ints:
         return self.axis.keys(records["thread"], records["stamp"])
@@ -135,19 +133,16 @@ class Paths:
 
     def holding_any(self, level: Level, keys: Ints) -> Ints:
         keys, members = np.sort(keys), level.members
-        held = np.searchsorted(keys, self._ends[members], "right") - np.searchsorted(
-            keys, self._begins[members], "right"
-        )
-        return members[held > 0]
+        begins, ends = self._begins[members], self._ends[members]
+        return members[np.searchsorted(keys, ends, "right") > np.searchsorted(keys, begins, "right")]
 
     def last_node_directly_in(self) -> Ints:
         """For each span, the last node span that it holds with no span between them."""
         last = np.full(len(self.spans) + 1, NONE)
         nodes = self.node.members
         if (self._begins[nodes[1:]] < self._ends[nodes[:-1]]).any():
-            accepted = np.sort(
-                np.concatenate([level.members for level in (self.acl, self.model, self.node, self.hccl)])
-            )
+            levels = (self.acl, self.model, self.node, self.hccl)
+            accepted = np.sort(np.concatenate([level.members for level in levels]))
             before = np.searchsorted(accepted, nodes) - 1
             parents = Level(accepted, self._begins, self._ends).last_reaching(before, self._ends[nodes])
             np.maximum.at(last, accepted[parents[parents != NONE]], nodes[parents != NONE])

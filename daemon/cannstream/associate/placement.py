@@ -1,5 +1,6 @@
 """Places a window's track records and details on its spans."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cannstream.associate.paths import NONE, Paths, padded
+from cannstream.associate.paths import NONE, Paths
 from cannstream.associate.window import Traits, Window
 from cannstream.capture.records import HCCL, NODE, Ints, Records
 
 FLIP_TASK, MAINTENANCE = 98, 6
 _DPU = 1
+# Picks the search that gives the span that holds each key.
+_Finder = Callable[[Paths], Callable[[Ints], Ints]]
 
 
 def only_tasks(tracks: Records) -> Records:
@@ -39,11 +42,6 @@ class Attached:
         rows = self.latest.copy()
         np.minimum.at(rows, self.holders, np.arange(len(self.holders)))
         return rows
-
-    def of_latest(self, column: NDArray[Any]) -> NDArray[Any]:
-        """For each span, its last detail's entry in a column, or 0."""
-        picked: NDArray[Any] = padded(column)[self.latest]
-        return picked
 
     def summed(self, column: NDArray[Any]) -> NDArray[Any]:
         sums = np.zeros(self._slots, column.dtype)
@@ -80,8 +78,32 @@ class Placed:
         return Placed(self.records.take(rows), *(column[rows] for column in paths))
 
 
+def _attached(tag: str, finder: _Finder, level: int | None = None) -> cached_property[Attached]:
+    """A property of `Placement`: the details with this tag, and of this level if one is given, on their spans."""
+
+    def attach(placement: "Placement") -> Attached:
+        paths, is_unused = placement.paths, tag == "context_id_info" and placement.traits.v6
+        records = Records.none(tag) if is_unused else placement.window.records(tag)
+        if level is not None:
+            records = records.where(records["level"] == level)
+        holders = finder(paths)(paths.keys(records)) if len(records) else records.places
+        return Attached(records, holders, len(paths.spans))
+
+    return cached_property(attach)
+
+
 class Placement:
     """Everything is worked out when it is first asked for, so that a question about collectives reads no tensors."""
+
+    basics = _attached("node_basic_info", lambda paths: paths.node.innermost)
+    attributes = _attached("node_attr_info", lambda paths: paths.node.outermost)
+    tensors = _attached("tensor_info", lambda paths: paths.node.outermost)
+    node_contexts = _attached("context_id_info", lambda paths: paths.node.outermost, NODE)
+    collectives = _attached("hccl_op_info", lambda paths: paths.node.outermost)
+    transfers = _attached("hccl_info", lambda paths: paths.hccl.innermost)
+    transfers_by_node = _attached("hccl_info", lambda paths: paths.node.innermost)
+    hccl_contexts = _attached("context_id_info", lambda paths: paths.hccl.innermost, HCCL)
+    fusions = _attached("fusion_op_info", lambda paths: paths.model.innermost)
 
     def __init__(self, window: Window, traits: Traits) -> None:
         self.window, self.traits = window, traits
@@ -106,42 +128,6 @@ class Placement:
     def tasks(self) -> Placed:
         return self.all_tasks if len(self.own_rows) == len(self.all_tasks) else self.all_tasks.take(self.own_rows)
 
-    @cached_property
-    def basics(self) -> Attached:
-        return self._attach(self.window.records("node_basic_info"), self.paths.node.innermost)
-
-    @cached_property
-    def attributes(self) -> Attached:
-        return self._attach(self.window.records("node_attr_info"), self.paths.node.outermost)
-
-    @cached_property
-    def tensors(self) -> Attached:
-        return self._attach(self.window.records("tensor_info"), self.paths.node.outermost)
-
-    @cached_property
-    def node_contexts(self) -> Attached:
-        return self._attach(self._contexts(NODE), self.paths.node.outermost)
-
-    @cached_property
-    def collectives(self) -> Attached:
-        return self._attach(self.window.records("hccl_op_info"), self.paths.node.outermost)
-
-    @cached_property
-    def transfers(self) -> Attached:
-        return self._attach(self.window.records("hccl_info"), self.paths.hccl.innermost)
-
-    @cached_property
-    def transfers_by_node(self) -> Attached:
-        return self._attach(self.window.records("hccl_info"), self.paths.node.innermost)
-
-    @cached_property
-    def hccl_contexts(self) -> Attached:
-        return self._attach(self._contexts(HCCL), self.paths.hccl.innermost)
-
-    @cached_property
-    def fusions(self) -> Attached:
-        return self._attach(self.window.records("fusion_op_info"), self.paths.model.innermost)
-
     def orphans(self) -> dict[str, int]:
         """The window's details that no span holds, by tag."""
         details = {
@@ -158,11 +144,3 @@ class Placement:
     def _orphans_among(self, details: Attached) -> int:
         stamps = details.records["stamp"][details.holders == NONE]
         return int(self.window.owns(stamps).sum()) if len(stamps) else 0
-
-    def _contexts(self, level: int) -> Records:
-        records = Records.none("context_id_info") if self.traits.v6 else self.window.records("context_id_info")
-        return records.where(records["level"] == level)
-
-    def _attach(self, records: Records, find: Any) -> Attached:
-        holders = find(self.paths.keys(records)) if len(records) else records.places
-        return Attached(records, holders, len(self.paths.spans))

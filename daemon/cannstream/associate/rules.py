@@ -32,12 +32,16 @@ _NO_TENSORS: Fields = {"inputs": [], "outputs": []}
 
 
 class SpanKey(NamedTuple):
+    """Holds the numbers that decide a span's name."""
+
     level: int
     type: int
     item: int
 
 
 class Namer:
+    """Gives a number's name, or else its digits, and notes in `missing` each name that has not arrived."""
+
     def __init__(self, names: Names) -> None:
         self._names = names
         self.missing: set[NameKey] = set()
@@ -104,6 +108,8 @@ class GraphKernel(NamedTuple):
 
 
 class NodeSpan(NamedTuple):
+    """Holds a node span with its latest details."""
+
     span: SpanKey
     operator: Operator | None
     attr_hash: int | None
@@ -113,6 +119,8 @@ class NodeSpan(NamedTuple):
 
 
 class Communication(NamedTuple):
+    """Holds an hccl span with the contexts that its details name."""
+
     span: SpanKey
     # The ids in its context records' ranges, and the contexts that its `hccl_info` records name.
     contexts: list[int]
@@ -121,6 +129,8 @@ class Communication(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Track:
+    """Holds all that decides a track record's tasks. Equal tracks give equal tasks."""
+
     device: int
     task_type: int
     kernel: int
@@ -136,6 +146,8 @@ class Track:
 
 
 class Task(NamedTuple):
+    """Is one of a record's tasks: its context or NO_CONTEXT, and the template of its event."""
+
     context: int
     template: EventTemplate
 

@@ -21,11 +21,8 @@ StaleIds = tuple[Rows, Ints]
 def of_tasks(placement: Placement, counts: Ints, may_be_kernel: Flags, is_ffts: Flags) -> StaleIds:
     """`counts` is how many tasks each of the window's track records gives now."""
     nodes, hccls = placement.paths.node, placement.paths.with_redundant(HCCL)
-    contexts, ranges, transfers = (
-        placement.node_contexts.records,
-        placement.hccl_contexts.records,
-        placement.transfers.records,
-    )
+    contexts, ranges = placement.node_contexts.records, placement.hccl_contexts.records
+    transfers = placement.transfers.records
     as_kernel = _within(placement, nodes, contexts, np.maximum(contexts["count"], 1).astype(np.int64)) * may_be_kernel
     in_ranges = _within(placement, hccls, ranges, ranges["ids"][:, 1].astype(np.int64) - ranges["ids"][:, 0] + 1)
     described = _within(placement, hccls, transfers, np.ones(len(transfers), np.int64))
@@ -58,8 +55,6 @@ def _within(placement: Placement, level: Level, details: Records, weights: Ints)
     keys = placement.paths.keys(details)
     order = np.argsort(keys)
     running = np.append(0, np.cumsum(weights[order]))
-    begins, ends = level.extent(placement.tasks.keys)
-    sums: Ints = (
-        running[np.searchsorted(keys[order], ends, "right")] - running[np.searchsorted(keys[order], begins, "right")]
-    )
+    first, end = np.searchsorted(keys[order], level.extent(placement.tasks.keys), "right")
+    sums: Ints = running[end] - running[first]
     return sums

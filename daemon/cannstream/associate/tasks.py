@@ -6,24 +6,9 @@ from itertools import chain
 
 import numpy as np
 
-from cannstream.associate import rules, stale_ids
+from cannstream.associate import details, rules, stale_ids
 from cannstream.associate.batches import stream_keys
-from cannstream.associate.details import (
-    MAX_CONTEXTS,
-    NOTHING,
-    Transfers,
-    copy_column,
-    range_contexts,
-    tensor_columns,
-    tensors_in,
-)
-from cannstream.associate.operator_cache import (
-    Digests,
-    OperatorLookup,
-    digest,
-    digest_bytes,
-    digest_words,
-)
+from cannstream.associate.operator_cache import Digests, OperatorLookup, digest, digest_bytes, digest_words
 from cannstream.associate.paths import NONE, padded, spread_ranges
 from cannstream.associate.placement import Attached, Placed, Placement
 from cannstream.associate.rules import Namer, SpanKey
@@ -33,6 +18,7 @@ from cannstream.events.table import Choice, Column, EventTemplate, Table
 
 MAX_TASKS = 1 << 18
 _TOO_MANY_TASKS = f"Past {MAX_TASKS:,} tasks at one stamp, each track record gave only its first."
+_TOO_MANY_CONTEXTS = f"Contexts past the first {details.MAX_CONTEXTS:,} of one hccl span were passed over."
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,24 +63,27 @@ def operator_at(basics: Attached, row: int) -> rules.Operator | None:
 
 
 class TaskBuilder:
+    """Works out the tasks of a window that has some, and gives them as a table. It may raise `Overfull`."""
+
     def __init__(self, placement: Placement, view: View, operators: OperatorLookup) -> None:
         self._placement, self._view, self._operators = placement, view, operators
         self._tasks, self._tracks = placement.tasks, placement.tasks.records
-        self._transfers = Transfers(placement)
+        self._transfers = details.Transfers(placement)
         self._batches, self._task_ids = view.batches.ids(self._tracks, view.traits)
         self._models, self._requests = model_columns(placement, self._tasks, self._batches, view)
         numbers, index = np.unique(self._tracks["task_type"], return_inverse=True)
         self._types = Choice([view.names.get((RUNTIME, number)) or "" for number in numbers.tolist()], index)
         is_copy = self._of_type(lambda name: name == "MEMCPY_ASYNC")
         infos = placement.window.records("memcpy_info")
-        self._copies = copy_column(self._tracks, is_copy, self._batches << 32 | self._task_ids, infos)
+        self._copies = details.copy_column(self._tracks, is_copy, self._batches << 32 | self._task_ids, infos)
         self._graph_kernels = np.zeros(len(self._tracks), np.int64)
         if view.graphs.count:
             rows = np.flatnonzero(self._of_type(rules.is_bare_kernel_type))
             streams = stream_keys(self._tracks)[rows]
             self._graph_kernels[rows] = view.graphs.kernels(streams, self._task_ids[rows], self._tracks["stamp"][rows])
         self._past_limit = self._rows_past_limit()
-        self._plans = operators.choose(operators.plans, self._digests(), self._plan)
+        self._plans = operators.choose(operators.cache.plans, self._digests(), self._plan)
+        self._api_is_node = np.array([plan.api_is_node for plan in self._plans.values])[self._plans.index]
         self._counts = self._task_counts()
 
     def table(self) -> Table:
@@ -106,16 +95,12 @@ class TaskBuilder:
         contexts, template_at = np.concatenate([plan.tasks for plan in plans.values])[planned].T
         template_counts = np.array([len(plan.templates) for plan in plans.values])
         all_templates = list(chain.from_iterable(plan.templates for plan in plans.values))
-        templates = Choice(
-            all_templates, (np.cumsum(template_counts) - template_counts)[plans.index][record] + template_at
-        )
+        template_starts = (np.cumsum(template_counts) - template_counts)[plans.index]
+        templates = Choice(all_templates, template_starts[record] + template_at)
 
-        api_is_node = np.array([plan.api_is_node for plan in plans.values])[plans.index]
-        api = np.where(api_is_node, self._tasks.node, self._tasks.parent)
+        api = np.where(self._api_is_node, self._tasks.node, self._tasks.parent)
         begins, ends = (clock.wall_ns(placement.paths.column(end)[api]) for end in ("begin", "end"))
-        inputs, outputs = tensor_columns(
-            placement.tensors, self._tasks.node, self._operators.tensors, placement.window.limits
-        )
+        inputs, outputs = details.tensor_columns(placement, self._operators)
         columns: dict[str, Column] = {
             "time_ns": clock.wall_ns(tracks["stamp"])[record],
             "thread_id": tracks["thread"].astype(np.int64)[record],
@@ -133,7 +118,7 @@ class TaskBuilder:
         }
         computes = np.array([template.fields["kind"] == "compute" for template in all_templates])[templates.index]
         launches = (computes & (numbers == 0)).astype(np.int64)
-        node_ns = np.where(api_is_node & self._first_in_node(), ends - begins, 0)
+        node_ns = np.where(self._api_is_node & self._first_in_node(), ends - begins, 0)
         keys = event_keys(tracks.places[record], tracks["stamp"][record], numbers)
         has_context = np.array(["context_id" in template.fields for template in all_templates])[templates.index]
         measures = {
@@ -148,8 +133,7 @@ class TaskBuilder:
 
     def outside_nodes(self) -> tuple[Ints, Ints, Ints]:
         """The stream, task id and stamp of each kernel that an ACL graph's record could describe."""
-        bare = ~np.array([plan.api_is_node for plan in self._plans.values])[self._plans.index]
-        rows = np.flatnonzero(bare & self._of_type(rules.is_bare_kernel_type))
+        rows = np.flatnonzero(~self._api_is_node & self._of_type(rules.is_bare_kernel_type))
         return stream_keys(self._tracks)[rows], self._task_ids[rows], self._tracks["stamp"][rows]
 
     def stale(self) -> stale_ids.StaleIds:
@@ -162,10 +146,8 @@ class TaskBuilder:
     def _first_in_node(self) -> Flags:
         """Whether each record is the first of its node span that may be a kernel."""
         everything = self._placement.all_tasks
-        numbers = np.unique(everything.records["task_type"]).tolist()
-        kernel_types = [
-            number for number in numbers if rules.may_be_kernel(self._view.names.get((RUNTIME, number)) or "")
-        ]
+        names, numbers = self._view.names, np.unique(everything.records["task_type"]).tolist()
+        kernel_types = [number for number in numbers if rules.may_be_kernel(names.get((RUNTIME, number)) or "")]
         rows = np.flatnonzero(np.isin(everything.records["task_type"], np.array(kernel_types, np.uint64)))
         first = np.full(len(self._placement.paths.spans) + 1, len(everything))
         np.minimum.at(first, everything.node[rows], rows)
@@ -176,7 +158,7 @@ class TaskBuilder:
         """Context ranges are weighed before any is spelled out."""
         ranges = self._placement.hccl_contexts
         ids = ranges.records["ids"][:, :2].astype(np.int64)
-        sizes = np.minimum(ranges.summed(ids[:, 1] - ids[:, 0] + 1), MAX_CONTEXTS)[self._tasks.hccl]
+        sizes = np.minimum(ranges.summed(ids[:, 1] - ids[:, 0] + 1), details.MAX_CONTEXTS)[self._tasks.hccl]
         past: Flags = np.cumsum(sizes) > MAX_TASKS
         if past.any():
             self._placement.window.overflow(self._tracks["stamp"][past][:1] - 1, "tasks", _TOO_MANY_TASKS)
@@ -190,9 +172,9 @@ class TaskBuilder:
         context_lists = digest(digest_words(ids), contexts.records["count"], contexts.records["name"])
         nodes = digest(
             spans,
-            placement.basics.of_latest(operator_digests(placement.basics)),
-            placement.attributes.of_latest(digest(placement.attributes.records["attr_hash"])),
-            contexts.of_latest(context_lists),
+            padded(operator_digests(placement.basics))[placement.basics.latest],
+            padded(digest(placement.attributes.records["attr_hash"]))[placement.attributes.latest],
+            padded(context_lists)[contexts.latest],
         )
         range_sets = ranges.summed(digest(digest_bytes(ranges.records.rows, 36, 44)))
         communication = digest(spans, range_sets, np.where(range_sets, 0, self._transfers.context_sets()))
@@ -209,7 +191,7 @@ class TaskBuilder:
 
     def _plan(self, row: int, namer: Namer) -> Plan:
         track, complete = self._track(row)
-        graph_tensors = tensors_in(track.graph_kernel.tensors) if track.graph_kernel else {}
+        graph_tensors = details.tensors_in(track.graph_kernel.tensors) if track.graph_kernel else {}
         tasks = rules.tasks_of(track, self._view.traits, namer, graph_tensors)
         positions = {id(task.template): task.template for task in tasks}
         order = list(positions)
@@ -252,15 +234,15 @@ class TaskBuilder:
     def _communication(self, span: int, row: int) -> tuple[rules.Communication, bool]:
         if self._past_limit[row]:
             return rules.Communication(span_at(self._placement, span), [], []), True
-        contexts, complete = range_contexts(self._placement.hccl_contexts, span)
+        contexts, complete = details.range_contexts(self._placement.hccl_contexts, span)
         described = [] if contexts else self._transfers.contexts(span)
-        communication = rules.Communication(span_at(self._placement, span), contexts, described[:MAX_CONTEXTS])
-        return communication, complete and len(described) <= MAX_CONTEXTS
+        communication = rules.Communication(span_at(self._placement, span), contexts, described[: details.MAX_CONTEXTS])
+        return communication, complete and len(described) <= details.MAX_CONTEXTS
 
     def _task_counts(self) -> Ints:
         window, plans = self._placement.window, self._plans
         if not all(plan.complete for plan in plans.values):
-            window.limits["contexts"] = f"Contexts past the first {MAX_CONTEXTS:,} of one hccl span were passed over."
+            window.limits["contexts"] = _TOO_MANY_CONTEXTS
         counts: Ints = np.array([len(plan.tasks) for plan in plans.values])[plans.index]
         if counts.sum() > MAX_TASKS:
             window.overflow(self._tracks["stamp"], "tasks", _TOO_MANY_TASKS)
@@ -271,7 +253,7 @@ class TaskBuilder:
         rows = np.flatnonzero(np.array(["hccl" in template.fields for template in templates.values])[templates.index])
         index = np.zeros(len(record), np.int64)
         if not len(rows):
-            return Choice([NOTHING], index)
+            return Choice([details.NOTHING], index)
         described = self._transfers.describe(self._tasks.hccl[record[rows]], contexts[rows], self._operators)
         index[rows] = described.index + 1
-        return Choice([NOTHING, *described.values], index)
+        return Choice([details.NOTHING, *described.values], index)

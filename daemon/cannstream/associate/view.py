@@ -16,6 +16,8 @@ from cannstream.events.table import KEY
 
 @dataclass(frozen=True, slots=True)
 class View:
+    """Reads as it did when it was made, though the files have grown since."""
+
     source: Source
     traits: Traits
     clock: Clock

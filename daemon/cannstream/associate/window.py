@@ -14,17 +14,21 @@ from typing import Protocol
 
 import numpy as np
 
-from cannstream.associate.paths import Paths, on_path
-from cannstream.capture.records import HCCL, NODE, Flags, Ints, Records
+from cannstream.associate.paths import Paths, has_details, on_path
+from cannstream.capture.records import NODE, Flags, Ints, Records
 
 # For each tag: in the window, and again in the spans that cross its ends.
 MAX_BYTES = 24 << 20
 MAX_AT_ONE_STAMP = 16384
 MAX_COVERING_SPANS = 4096
 MAX_LOOKBACKS = 256
+_TOO_NESTED = f"Over {MAX_COVERING_SPANS:,} spans were open at once; the others were passed over."
+_TOO_CHAINED = f"Over {MAX_LOOKBACKS} spans overlap in a chain; a redundant one may have been kept."
 
 
 class Source(Protocol):
+    """Gives the same records for a range each time that it is asked."""
+
     def fetch(self, tag: str, first_stamp: int, last_stamp: int) -> Iterator[Records]:
         """The records with this tag that overlap a range of stamps, in the order of their places."""
 
@@ -47,6 +51,8 @@ class Overfull(Exception):
 
 
 class Window:
+    """Fetches each kind of record once, when it is first needed, and raises `Overfull` if there are too many."""
+
     def __init__(self, source: Source, after: int, until: int) -> None:
         self.after, self.until = after, until
         # What was left out, as sentences for the user, by subject.
@@ -86,9 +92,7 @@ class Window:
 
         parts = self._limited(map(with_few_covering, self._source.fetch("api_event", self.after + 1, self.until)))
         if covering_count > MAX_COVERING_SPANS:
-            self.limits["nesting"] = (
-                f"Over {MAX_COVERING_SPANS:,} spans were open at once; the others were passed over."
-            )
+            self.limits["nesting"] = _TOO_NESTED
         return Records.join("api_event", parts)
 
     @cached_property
@@ -121,17 +125,14 @@ class Window:
             detail = f"Records of one kind past {MAX_AT_ONE_STAMP:,} at one stamp were passed over."
             self.overflow(stamps[self.owns(stamps)], "instant", detail)
             rooms = MAX_AT_ONE_STAMP - np.cumsum([0, *map(len, parts[:-1])])
-            return [
-                part.where(np.arange(len(part)) < room) for part, room in zip(parts, rooms, strict=True) if room > 0
-            ]
+            return [part.part(slice(room)) for part, room in zip(parts, rooms, strict=True) if room > 0]
         return parts
 
     @cached_property
     def _reach(self) -> dict[int, tuple[int, int]]:
         """For each thread with a span that matters and crosses an end: the first and last stamp that it needs."""
         spans, tracks = self.own_spans, self._own_tracks
-        described = (spans["level"] == NODE) | (spans["level"] == HCCL)
-        crossing = spans.where(described & ((spans.first <= self.after) | (spans.last > self.until)))
+        crossing = spans.where(has_details(spans) & ((spans.first <= self.after) | (spans.last > self.until)))
         if not len(crossing):
             return {}
         crossing = crossing.where(np.isin(crossing["thread"], tracks["thread"]) | (crossing.first > self.after))
@@ -149,10 +150,8 @@ class Window:
         def needed(first: int, last: int, outside: Callable[[Records], Flags]) -> Iterable[Records]:
             for records in self._source.fetch(tag, first, last) if first <= last else ():
                 at = np.minimum(np.searchsorted(threads, records["thread"]), len(threads) - 1)
-                reached = (
-                    (threads[at] == records["thread"]) & (records.last >= firsts[at]) & (records.first <= lasts[at])
-                )
-                if len(kept := records.where(reached & outside(records))):
+                in_reach = (records.last >= firsts[at]) & (records.first <= lasts[at])
+                if len(kept := records.where(in_reach & (threads[at] == records["thread"]) & outside(records))):
                     yield kept
 
         before, all_before = _up_to_limit(needed(int(firsts.min()), self.after, lambda r: r.last <= self.after))
@@ -180,9 +179,7 @@ class Window:
                 pending |= _may_be_redundant(new)
                 found += [new] if len(new) else []
         if pending:
-            self.limits["overlap"] = (
-                f"Over {MAX_LOOKBACKS} spans overlap in a chain; a redundant one may have been kept."
-            )
+            self.limits["overlap"] = _TOO_CHAINED
         return found
 
 

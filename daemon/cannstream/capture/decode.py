@@ -10,22 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cannstream.capture.records import (
-    DETAIL_HEAD_BYTES,
-    EDGE,
-    GRAPH_OP,
-    MAGIC,
-    SPAN,
-    TENSOR_BYTES,
-    Flags,
-    Ints,
-    Kind,
-    Records,
-    Rows,
-)
+from cannstream.capture.records import DETAIL_HEAD_BYTES, EDGE, GRAPH_OP, SPAN, TENSOR_BYTES, Flags, Ints, Kind, Records
 
 MAX_RECORD_BYTES = 64 << 10
 
+MAGIC = 0x5A5A
 _MAGIC = MAGIC.to_bytes(2, "little")
 # Every level that CANN defines is a multiple of 500.
 _LEVELS = b"|".join(re.escape(level.to_bytes(2, "little")) for level in range(500, 30001, 500))
@@ -40,6 +29,8 @@ OpenEdges = dict[EdgeKey, tuple[int, int]]
 
 @dataclass(frozen=True, slots=True)
 class Decoded:
+    """Holds the sound records of some bytes, in order."""
+
     records: Records
     # Where each record ends, from the start of the bytes.
     ends: Ints
@@ -68,7 +59,8 @@ def decode(kind: Kind, data: bytes, place: int, max_stamp: int) -> Decoded:
         rows = np.frombuffer(data, kind.layout, len(starts))
     else:
         rows = np.frombuffer(b"".join(data[start : start + width] for start in starts.tolist()), kind.layout)
-    records = Records(rows, starts + place, _tensor_tails(data, rows, starts) if kind.layout is GRAPH_OP else None)
+    tails = _tensor_tails(data, rows["count"].astype(np.int64), starts) if kind.layout is GRAPH_OP else None
+    records = Records(rows, starts + place, tails)
     sound = _sound_stamps(records, max_stamp)
     if kind.fits:
         sound &= kind.fits(rows)
@@ -108,10 +100,10 @@ def _next_header(data: bytes, start: int, stop: int, max_stamp: int) -> int | No
     return None
 
 
-def _tensor_tails(data: bytes, rows: Rows, starts: Ints) -> np.ndarray[tuple[int], np.dtype[np.object_]]:
+def _tensor_tails(data: bytes, counts: Ints, starts: Ints) -> np.ndarray[tuple[int], np.dtype[np.object_]]:
     firsts = (starts + GRAPH_OP.itemsize).tolist()
-    sizes = np.minimum(rows["count"].astype(np.int64) * TENSOR_BYTES, MAX_RECORD_BYTES).tolist()
-    return np.fromiter((data[at : at + size] for at, size in zip(firsts, sizes, strict=True)), object, len(rows))
+    sizes = np.minimum(counts * TENSOR_BYTES, MAX_RECORD_BYTES).tolist()
+    return np.fromiter((data[at : at + size] for at, size in zip(firsts, sizes, strict=True)), object, len(starts))
 
 
 def _sound_stamps(records: Records, max_stamp: int) -> Flags:

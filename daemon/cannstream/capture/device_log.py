@@ -88,7 +88,6 @@ def streams_and_tasks(runs: Records, *, expanded: bool) -> tuple[Ints, Ints]:
         plain = (runs["type"] == 3) | (runs["type"] == 4) | (first & 0x8000 == 0)
         return np.where(plain, first, second) & 0x7FFF, np.where(plain, second, second & 0x8000 | first & 0x7FFF)
     split, swapped = first & 0x1000 != 0, first & 0x3000 == 0x2000
-    tasks = np.where(
-        split, second & 0x1FFF | first & 0xE000, np.where(swapped, first & 0xFFF | second & 0xF000, second)
-    )
+    unsplit = np.where(swapped, first & 0xFFF | second & 0xF000, second)
+    tasks = np.where(split, second & 0x1FFF | first & 0xE000, unsplit)
     return np.where(swapped, second, first) & 0x7FF, tasks

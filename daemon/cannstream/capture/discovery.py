@@ -62,10 +62,10 @@ class Finder:
             parts, path, seen = pending.pop()
             if self._refresh(parts, path, seen):
                 seen.to_poll = list(seen.children)
-            names = seen.to_poll
-            seen.to_poll = [name for name in names if not _is_settled_capture(seen.children[name])]
+            names, children = seen.to_poll, seen.children
+            seen.to_poll = [name for name in names if not (children[name].is_capture and children[name].version)]
             for number, name in enumerate(names, 1):
-                child = seen.children[name]
+                child = children[name]
                 # Thousands of folders that each hold a finished capture must cost no more than their `stat`.
                 if child.to_poll or not _is_unchanged(f"{path}/{name}", child):
                     pending.append(((*parts, name), f"{path}/{name}", child))
@@ -131,10 +131,6 @@ def _is_unchanged(path: str, seen: _Seen) -> bool:
     except OSError:
         return False
     return seen.version == (status.st_ino, status.st_ctime_ns)
-
-
-def _is_settled_capture(seen: _Seen) -> bool:
-    return seen.is_capture and seen.version is not None
 
 
 def _is_host(capture: Folder) -> bool:

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cannstream.capture.decode import OpenEdges
 from cannstream.capture.dictionaries import Bookmark, Dictionaries
 from cannstream.capture.folder import Folder, is_settled
 from cannstream.capture.follow import Cursor, Follower
-from cannstream.capture.index import Block
+from cannstream.capture.index import Extents
 from cannstream.capture.losses import Loss, take_all
 from cannstream.capture.outliers import Gap, NewestStamps
 from cannstream.capture.records import Ints, Records
@@ -131,11 +130,7 @@ class CaptureFiles:
         cursors = {name: self._followers[name].cursor for name in sorted(self._followers)}
         return Prefix(self.streams, cursors, dict(self.dictionaries.bookmarks))
 
-    def restore(
-        self,
-        streams: dict[str, tuple[Cursor, list[tuple[Block, OpenEdges]]]],
-        bookmarks: dict[str, Bookmark],
-    ) -> Iterator[int]:
+    def restore(self, streams: dict[str, tuple[Cursor, Extents]], bookmarks: dict[str, Bookmark]) -> Iterator[int]:
         for name, (cursor, extents) in streams.items():
             follower = self._add_stream(name, cursor)
             for extent, carried in extents:
@@ -181,9 +176,8 @@ class CaptureFiles:
         self._listed_version = modified_ns if is_settled(modified_ns) else None
         self.listing = list_slices(self._data)
         for name in self.listing.not_plain[:1]:
-            self._losses.append(
-                Loss("damaged", "not-plain", "Links, FIFOs and devices among the slices are not read.", name)
-            )
+            detail = "Links, FIFOs and devices among the slices are not read."
+            self._losses.append(Loss("damaged", "not-plain", detail, name))
         for name in self.listing.streams.keys() - self.streams.keys():
             self._add_stream(name)
         for name, stream in self.streams.items():

@@ -107,9 +107,8 @@ class Follower:
             self._note_if_closed()
         for start, end in self.cursor.doubts:
             numbers, first = self.stream.slices, self.stream.slice_of(start)
-            for number in numbers[
-                bisect_right(numbers, first - 1) : bisect_right(numbers, self.stream.slice_of(end - 1))
-            ]:
+            last = self.stream.slice_of(end - 1)
+            for number in numbers[bisect_right(numbers, first - 1) : bisect_right(numbers, last)]:
                 place = max(start, self.stream.place(number))
                 try:
                     arrived = self.stream.read(place, min(end - place, BLOCK_BYTES))
@@ -129,11 +128,8 @@ class Follower:
         numbers = self.stream.slices
         at = bisect_right(numbers, number)
         # A listing can be a moment old, or have missed a file made while it ran.
-        if (
-            probe
-            and numbers[at : at + 1] != [number + 1]
-            and self._data.version(f"{self.stream.name}.slice_{number + 1}")
-        ):
+        is_listed = numbers[at : at + 1] == [number + 1]
+        if probe and not is_listed and self._data.version(f"{self.stream.name}.slice_{number + 1}"):
             numbers.insert(at, number + 1)
         return numbers[at] if at < len(numbers) else None
 

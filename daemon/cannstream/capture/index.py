@@ -29,7 +29,9 @@ class Block(NamedTuple):
     coarse: int = 0
 
 
-_START, _END, _FIRST, _LAST, _SIZE, _COARSE = range(6)
+# Blocks, each with the edges from earlier blocks that close in it.
+Extents = list[tuple[Block, OpenEdges]]
+_START, _END, _FIRST, _LAST, _SIZE = range(5)
 
 
 class Index:
@@ -114,7 +116,7 @@ class Index:
     def first_stamp(self) -> int:
         return int(self._table[0, _FIRST]) if self._count else 0
 
-    def summary(self, end: int, watermark: int) -> list[tuple[Block, OpenEdges]]:
+    def summary(self, end: int, watermark: int) -> Extents:
         """The blocks before place `end`, merged into a number of extents that does not grow with the stream.
 
         Recent extents are short, since late records are mostly recent. Those with stamps after `watermark` keep to

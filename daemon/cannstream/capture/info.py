@@ -212,15 +212,11 @@ class DeviceInfo:
 
 
 def device_numbers(capture: Folder) -> list[int]:
-    return sorted(int(found[1]) for name in capture.subfolders() if (found := _DEVICE_FOLDER.fullmatch(name)))[
-        :MAX_DEVICES
-    ]
+    matches = map(_DEVICE_FOLDER.fullmatch, capture.subfolders())
+    return sorted(int(found[1]) for found in matches if found)[:MAX_DEVICES]
 
 
 def read_device_info(folder: Folder, number: int, host: CaptureInfo) -> DeviceInfo:
-    def anchors(name: str) -> dict[bytes, int]:
-        return read_anchors(folder, f"{name}.{number}", f"device_{number}")
-
     try:
         device = read_object(folder, f"info.json.{number}")["DeviceInfo"][0]
         megahertz = float(device["hwts_frequency"])
@@ -228,8 +224,8 @@ def read_device_info(folder: Folder, number: int, host: CaptureInfo) -> DeviceIn
         megahertz = 0
     if not 0.1 <= megahertz <= 100_000:
         raise CaptureError(f"device_{number}/info.json.{number} is missing or has no readable hwts_frequency")
-    on_host = anchors("host_start.log")
-    anchor_stamp = anchors("dev_start.log")[b"cntvct"]
+    on_host = read_anchors(folder, f"host_start.log.{number}", f"device_{number}")
+    anchor_stamp = read_anchors(folder, f"dev_start.log.{number}", f"device_{number}")[b"cntvct"]
     monotonic_ns = on_host[b"clock_monotonic_raw"] + round(on_host.get(b"cntvct_diff", 0) * host.tick_ns)
     if anchor_stamp >= 2**63 or monotonic_ns >= 2**61:
         raise CaptureError(f"device_{number} has a clock anchor out of range")
@@ -240,7 +236,6 @@ def read_device_info(folder: Folder, number: int, host: CaptureInfo) -> DeviceIn
 def read_device_clock(folder: Folder, number: int, device: DeviceInfo, host: CaptureInfo, host_clock: Clock) -> Clock:
     """From the device's own `start_info`. Until that is there, the host's will do to a microsecond or so."""
     offset = wall_offset(folder, f"start_info.{number}", "collectionTimeBegin")
-    anchor_ns = device.anchor_monotonic_ns + (
-        host_clock.anchor_ns - host.anchor_monotonic_ns if offset is None else offset
-    )
+    host_offset = host_clock.anchor_ns - host.anchor_monotonic_ns
+    anchor_ns = device.anchor_monotonic_ns + (host_offset if offset is None else offset)
     return Clock(device.anchor_stamp, anchor_ns, device.tick_ns, estimated=offset is None)

@@ -11,7 +11,6 @@ Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 Rows = NDArray[np.void]
 
-MAGIC = 0x5A5A
 ACL, MODEL, NODE, HCCL, RUNTIME = 20000, 15000, 10000, 5500, 5000
 LEVEL_NAMES = {ACL: "acl", MODEL: "model", NODE: "node", HCCL: "hccl", RUNTIME: "runtime"}
 NO_ID = 0xFFFFFFFF

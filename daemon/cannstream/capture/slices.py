@@ -17,6 +17,8 @@ _DICTIONARIES = ("additional.hash_dic", "additional.type_info_dic")
 
 @dataclass(frozen=True, slots=True)
 class Listing:
+    """Holds the names in a data folder, by what they are."""
+
     # Each stream's slice numbers, in order. A stream is named like `aging.compact.task_track`.
     streams: dict[str, list[int]]
     dictionaries: list[str]

@@ -7,7 +7,7 @@ from typing import cast
 from cannstream.capture.decode import MAX_RECORD_BYTES, Decoded, OpenEdges, decode, pair
 from cannstream.capture.device_log import DEVICE_LOG, decode_edges, pair_runs
 from cannstream.capture.folder import Folder
-from cannstream.capture.index import Block, Index
+from cannstream.capture.index import Block, Extents, Index
 from cannstream.capture.losses import Rewritten, SliceGone
 from cannstream.capture.records import KINDS, OFFSET_MASK, SLICE_SHIFT, SPAN, UNAGING, Records
 
@@ -18,6 +18,8 @@ _FRESH_BLOCKS = 4
 
 
 class Stream:
+    """Reads any indexed range of stamps again, and raises `SliceGone` or `Rewritten` if its bytes are gone."""
+
     def __init__(self, name: str, data: Folder, max_stamp: int) -> None:
         self.name = name
         prefix, kind = name.split(".", 1)
@@ -108,7 +110,7 @@ class Stream:
     def _index_again(self, extent: Block) -> None:
         numbers = [n for n in self.slices if self.slice_of(extent.start) <= n <= self.slice_of(extent.end)]
         open_edges = self.index.carried([extent]) if self.slice_of(extent.start) in numbers else {}
-        blocks: list[tuple[Block, OpenEdges]] = []
+        blocks: Extents = []
         for number in numbers:
             start, end = max(extent.start, self.place(number)), min(extent.end, self.place(number, MAX_SLICE_BYTES))
             while start < end:
@@ -135,9 +137,8 @@ def cut_block(decoded: Decoded, size: int) -> tuple[Records, int]:
     if size < BLOCK_BYTES:
         return decoded.records, decoded.consumed
     inside = int(decoded.ends.searchsorted(size - 64, "right"))
-    return decoded.records.part(slice(inside)), int(
-        decoded.ends[inside - 1]
-    ) if inside else size - MAX_RECORD_BYTES - 64
+    end = int(decoded.ends[inside - 1]) if inside else size - MAX_RECORD_BYTES - 64
+    return decoded.records.part(slice(inside)), end
 
 
 def block_of(records: Records, start: int, size: int) -> Block:

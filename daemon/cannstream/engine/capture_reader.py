@@ -137,7 +137,7 @@ class CaptureReader:
         self._new_tracks = (min(first, int(tracks.first.min())), max(last, int(tracks.last.max())))
         if tracks.places[0] >= UNAGING and len(self._lasting_streams) < MAX_FLIPS:
             self._lasting_streams.update(np.unique(stream_keys(tracks)).tolist())
-        flips = flips_in(tracks)
+        flips = list(flips_in(tracks))
         kept = flips[: MAX_FLIPS - self._flip_count]
         self._new_flips += kept
         self._flip_count += len(kept)

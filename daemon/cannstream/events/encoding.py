@@ -43,6 +43,8 @@ _MAX_KEPT_BYTES = 16 << 10
 
 
 class Encoding(ABC):
+    """Writes values in one format, in parts that make a valid event when they are joined."""
+
     name: str
     colon: bytes
     comma: bytes
@@ -88,13 +90,12 @@ class Encoding(ABC):
 
     @cached_property
     def _small_numbers(self) -> Cells:
-        return self._all_small()
-
-    @abstractmethod
-    def _all_small(self) -> Cells: ...
+        return np.fromiter(map(self.dump, range(_SMALL)), object, _SMALL)
 
 
 class Json(Encoding):
+    """Writes JSON with no spaces or line breaks."""
+
     name, colon, comma = "json", b":", b","
 
     def dump(self, value: Any) -> bytes:
@@ -117,11 +118,14 @@ class Json(Encoding):
             return np.fromiter(text[1:-1].split(b","), object, len(column))
         return np.ndarray(len(column), f"V{digits}", text, 1, (digits + 1,))
 
-    def _all_small(self) -> Cells:
+    @cached_property
+    def _small_numbers(self) -> Cells:
         return np.arange(_SMALL).astype("S5")
 
 
 class MessagePack(Encoding):
+    """Writes MessagePack. A column of large numbers takes nine bytes for each."""
+
     name, colon, comma = "msgpack", b"", b""
     _INT64 = 0xD3
 
@@ -148,20 +152,19 @@ class MessagePack(Encoding):
         cells["marker"], cells["value"] = self._INT64, column
         return cells.view("V9")
 
-    def _all_small(self) -> Cells:
-        return np.fromiter(map(self.dump, range(_SMALL)), object, _SMALL)
-
 
 ENCODINGS = {encoding.name: encoding for encoding in (Json(), MessagePack())}
 
 
 class _EncodedTemplate(NamedTuple):
+    """Holds the bytes between a template's slots, and about the size of an event made of it."""
+
     runs: tuple[bytes, ...]
     size: int
 
 
 class _TooLarge(Exception):
-    pass
+    """A table's encoded values would fill too much memory, so it must be encoded in halves."""
 
 
 class Encoder:
@@ -192,27 +195,19 @@ class Encoder:
             yield chunk
 
     def retractions(self, event_type: str, keys: NDArray[np.void], times: Ints, rev: int) -> Iterator[list[bytes]]:
-        templates = Choice(
-            [EventTemplate({"time_ns": Slot("time_ns"), "retracted": True})], np.zeros(len(keys), np.int64)
-        )
+        template = EventTemplate({"time_ns": Slot("time_ns"), "retracted": True})
+        templates = Choice([template], np.zeros(len(keys), np.int64))
         return self.table(Table(event_type, keys, templates, {"time_ns": times}), rev)
 
     def _cells(self, table: Table, rev: int) -> tuple[list[Part], int]:
         """What each event is joined from, and about the size of the largest."""
         encoding, templates = self._encoding, table.templates.compact()
-        encodings = _within_limit(
-            map(partial(self._template, tuple(table.columns)), templates.values), lambda t: t.size
-        )
+        encode = partial(self._template, tuple(table.columns))
+        encodings = _within_limit(map(encode, templates.values), lambda encoded: encoded.size)
         before_id, after_id, common_count = self._head(table.type, rev)
-        cells: list[Part] = [
-            _spread(
-                [encoding.open_map(common_count + len(template.fields)) for template in templates.values],
-                templates.index,
-            ),
-            before_id,
-            np.frombuffer(hexlify(table.keys.tobytes()), f"V{_KEY_DIGITS}"),
-            after_id,
-        ]
+        openings = [encoding.open_map(common_count + len(template.fields)) for template in templates.values]
+        ids = np.frombuffer(hexlify(table.keys.tobytes()), f"V{_KEY_DIGITS}")
+        cells: list[Part] = [_spread(openings, templates.index), before_id, ids, after_id]
         size = max(encoded.size for encoded in encodings)
         *leads, tails = zip(*(encoded.runs for encoded in encodings), strict=True)
         for lead, column in zip(leads, table.columns.values(), strict=True):
@@ -237,11 +232,9 @@ class Encoder:
         lowest, highest = int(filled_in.min()), int(filled_in.max())
         if highest - lowest < _FEW:
             values = [*map(self._encoding.dump, range(lowest, highest + 1)), b""]
-            return (
-                _spread(values[:-1], column - lowest)
-                if filled_in is column
-                else Choice(values, np.where(has_slot, column - lowest, len(values) - 1))
-            )
+            if filled_in is column:
+                return _spread(values[:-1], column - lowest)
+            return Choice(values, np.where(has_slot, column - lowest, len(values) - 1))
         if filled_in is column:
             return self._encoding.numbers(column)
         cells, own = np.fromiter(repeat(b""), object, len(column)), self._encoding.numbers(filled_in)

@@ -45,6 +45,7 @@ DEVICE_COMMUNICATION = _metric(
 DEVICE_EXPOSED = _metric(
     "device_exposed_communication_seconds_total", "capture device", "Communication time with no kernel running."
 )
+DEVICE_TIMES = (DEVICE_OBSERVED, DEVICE_BUSY, DEVICE_IDLE, DEVICE_COMMUNICATION, DEVICE_EXPOSED)
 STEP_SECONDS = _metric("step_seconds", "capture", "Time from the beginning of a step to that of the next.", "histogram")
 FINDINGS = _metric("findings", "capture rule", "Findings that are open.")
 LAG = _metric("lag_seconds", "capture", "Time since the oldest unpublished record came to disk.")

@@ -4,11 +4,9 @@ The engine calls in from the event loop's thread, and scrapes come from others.
 """
 
 import threading
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
-from itertools import accumulate
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -22,7 +20,7 @@ from cannstream.metrics.catalog import Spec, check_label_name
 from cannstream.metrics.devices import Timeline
 from cannstream.metrics.health import Health, SinkFigures
 from cannstream.metrics.progress import Backlog, Counters
-from cannstream.metrics.workload import OTHER, STEP_BUCKETS, Key, Workload, label_value
+from cannstream.metrics.workload import OTHER, Histogram, Key, Workload, label_value
 
 MAX_CAPTURES = 64
 PUBLISH_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
@@ -43,6 +41,8 @@ _OVERFLOW = Owner(OTHER)
 
 
 class CaptureMetrics:
+    """Counts one capture's events under its own labels, or under `other` until there is room for them."""
+
     def __init__(self, own: Owner, shown: Owner, workload: Workload) -> None:
         self.backlog = Backlog()
         self.own = own
@@ -62,7 +62,7 @@ class CaptureMetrics:
 
     def observe_output(self, event_type: str, suffix: str, fields: Fields, *, is_revision: bool) -> None:
         if event_type == "step" and "duration_ns" in fields and not is_revision:
-            self.workload.observe_step(fields["duration_ns"])
+            self.workload.steps.observe(fields["duration_ns"] / 1e9)
         elif event_type == "finding" and "rule" in fields:
             self.findings[suffix] = (fields["rule"], fields.get("state") == "open")
         elif event_type == "finding" and suffix in self.findings:
@@ -70,6 +70,8 @@ class CaptureMetrics:
 
 
 class Metrics(Collector):
+    """Builds each scrape from the figures as they stand. At most MAX_CAPTURES label sets get their own series."""
+
     def __init__(self, counters: Counters, sink_stats: SinkFigures, labels: dict[str, str]) -> None:
         for name in labels:
             check_label_name(name)
@@ -84,8 +86,7 @@ class Metrics(Collector):
         self._workloads: dict[Owner, Workload] = {}
         self._users: Counter[Owner] = Counter()
         self._waiting: dict[str, CaptureMetrics] = {}
-        self._publish_counts = [0] * (len(PUBLISH_BUCKETS) + 1)
-        self._publish_seconds = 0.0
+        self._publish_latency = Histogram(PUBLISH_BUCKETS)
         # Set by the daemon: how many captures are in each state.
         self.count_captures: Callable[[], Counter[str]] = Counter
         # Set by the server.
@@ -114,9 +115,7 @@ class Metrics(Collector):
                 self._admit_waiting()
 
     def observe_publish(self, seconds: float) -> None:
-        with self._lock:
-            self._publish_counts[bisect_left(PUBLISH_BUCKETS, seconds)] += 1
-            self._publish_seconds += seconds
+        self._publish_latency.observe(seconds)
 
     def render(self) -> bytes:
         """A scrape, in Prometheus's text format."""
@@ -129,7 +128,9 @@ class Metrics(Collector):
             families[spec.name].samples[-1].labels.update(owner.more)
         for spec, key, value in self._daemon_samples():
             families[spec.name].add_metric(key, value)
-        for family in (*families.values(), self._steps(), self._publish_latency(), *self._process.collect()):
+        spec = catalog.PUBLISH_LATENCY
+        latency = HistogramMetricFamily(spec.name, spec.help, *self._publish_latency.read())
+        for family in (*families.values(), self._steps(), latency, *self._process.collect()):
             for sample in family.samples:
                 sample.labels.update(self._labels)
             yield family
@@ -212,21 +213,13 @@ class Metrics(Collector):
         with self._lock:
             workloads = self._workloads.copy()
         for owner, workload in workloads.items():
-            counts, seconds = workload.steps()
-            if any(counts):
-                buckets = list(zip([*map(str, STEP_BUCKETS), "+Inf"], accumulate(counts), strict=True))
+            buckets, seconds = workload.steps.read()
+            if buckets[-1][1]:
                 before = len(family.samples)
                 family.add_metric([owner.capture], buckets, seconds)
                 for sample in family.samples[before:]:
                     sample.labels.update(owner.more)
         return family
-
-    def _publish_latency(self) -> Metric:
-        with self._lock:
-            counts, seconds = list(accumulate(self._publish_counts)), self._publish_seconds
-        buckets = list(zip([*map(str, PUBLISH_BUCKETS), "+Inf"], counts, strict=True))
-        spec = catalog.PUBLISH_LATENCY
-        return HistogramMetricFamily(spec.name, spec.help, buckets, seconds)
 
 
 def _series_labels(labels: dict[str, str], shared: dict[str, str]) -> tuple[tuple[str, str], ...]:

@@ -3,6 +3,7 @@
 import threading
 from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import accumulate
 
 import numpy as np
 
@@ -14,20 +15,13 @@ from cannstream.metrics.devices import Timeline
 
 OTHER = "other"
 MAX_LABEL_LENGTH = 128
-
-Key = tuple[str, ...]
 UNKNOWN = "unknown"
 NS_PER_SECOND = 1e9
-STEP_BUCKETS = (
-    0.001,
-    0.002,
-    0.005,
-    *(tenths * 10**power / 1000 for power in range(4) for tenths in (10, 15, 20, 30, 45, 70)),
-    120.0,
-    300.0,
-)
+_STEP_DECADES = [tenths * 10**power / 1000 for power in range(4) for tenths in (10, 15, 20, 30, 45, 70)]
+STEP_BUCKETS = (0.001, 0.002, 0.005, *_STEP_DECADES, 120.0, 300.0)
 MAX_DEVICES = 64
 
+Key = tuple[str, ...]
 # What the metrics tell apart in tasks: device, kind, task type, a kernel's operator type, and whether it has `hccl`.
 TaskClass = tuple[int | str, str, str, str | None, bool]
 
@@ -81,6 +75,24 @@ def _transfer_class(transfer: SharedValue) -> tuple[Key, int]:
     return tuple(hccl.get(label, UNKNOWN) for label in ("group", "link", "transport")), hccl.get("bytes", 0)
 
 
+class Histogram:
+    """Counts durations by bucket. One thread may observe while others read."""
+
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self._bounds, self._counts, self._seconds = bounds, [0] * (len(bounds) + 1), 0.0
+        self._lock = threading.Lock()
+
+    def observe(self, seconds: float) -> None:
+        with self._lock:
+            self._counts[bisect_left(self._bounds, seconds)] += 1
+            self._seconds += seconds
+
+    def read(self) -> tuple[list[tuple[str, int]], float]:
+        """Each bound with the count up to it, and the total time."""
+        with self._lock:
+            return list(zip([*map(str, self._bounds), "+Inf"], accumulate(self._counts), strict=True)), self._seconds
+
+
 class Workload:
     """The counters under one value of the `capture` label. One thread may observe while others take samples."""
 
@@ -92,25 +104,9 @@ class Workload:
         self._collectives = BoundedCounters(catalog.COLLECTIVES, catalog.COLLECTIVE_BYTES, limit=128)
         self._transfers = BoundedCounters(catalog.TRANSFERS, catalog.TRANSFER_BYTES, limit=128)
         self._runs = BoundedCounters(catalog.DEVICE_SECONDS, limit=256, kept="kind")
-        self._devices = BoundedCounters(
-            catalog.DEVICE_OBSERVED,
-            catalog.DEVICE_BUSY,
-            catalog.DEVICE_IDLE,
-            catalog.DEVICE_COMMUNICATION,
-            catalog.DEVICE_EXPOSED,
-            limit=MAX_DEVICES,
-        )
-        self.counters = (
-            self._tasks,
-            self._launches,
-            self._calls,
-            self._collectives,
-            self._transfers,
-            self._runs,
-            self._devices,
-        )
-        self._step_counts = [0] * (len(STEP_BUCKETS) + 1)
-        self._step_seconds = 0.0
+        self._devices = BoundedCounters(*catalog.DEVICE_TIMES, limit=MAX_DEVICES)
+        self.counters = [group for group in vars(self).values() if isinstance(group, BoundedCounters)]
+        self.steps = Histogram(STEP_BUCKETS)
 
     def observe(self, table: Table) -> None:
         if not len(table):
@@ -137,16 +133,6 @@ class Workload:
                 key = (str(device), template.fields.get("kind", UNKNOWN), template.fields.get("op_type", UNKNOWN))
                 self._runs.add(key, ns / NS_PER_SECOND)
 
-    def observe_step(self, duration_ns: int) -> None:
-        with self._lock:
-            self._step_counts[bisect_left(STEP_BUCKETS, duration_ns / NS_PER_SECOND)] += 1
-            self._step_seconds += duration_ns / NS_PER_SECOND
-
-    def steps(self) -> tuple[list[int], float]:
-        """The steps in each bucket, and their total time."""
-        with self._lock:
-            return self._step_counts.copy(), self._step_seconds
-
     def samples(self) -> Iterator[tuple[Spec, Key, float]]:
         with self._lock:
             copied = [(group.specs, key, row.copy()) for group in self.counters for key, row in group.rows.items()]
@@ -156,12 +142,8 @@ class Workload:
 
     def _count_tasks(self, table: Table) -> None:
         classes = table.templates.classified(_task_class)
-        for (task_class, tasks), (_, launches), (_, launch_ns) in zip(
-            classes.totals(),
-            classes.totals(table.measures["launches"]),
-            classes.totals(table.measures["launch_ns"]),
-            strict=True,
-        ):
+        totals = map(classes.totals, (None, table.measures["launches"], table.measures["launch_ns"]))
+        for (task_class, tasks), (_, launches), (_, launch_ns) in zip(*totals, strict=True):
             device, kind, task_type, op_type, _ = task_class
             self._tasks.add((str(device), kind, task_type), tasks)
             if op_type is not None and (launches or launch_ns):
@@ -184,9 +166,8 @@ class Workload:
     def _count_calls(self, table: Table) -> None:
         # A damaged span can end before it begins, and a counter may not fall.
         lengths = np.maximum(table.numbers("end_ns") - table.numbers("time_ns"), 0)
-        for (template, calls), (_, length_ns) in zip(
-            table.templates.totals(), table.templates.totals(lengths), strict=True
-        ):
+        templates = table.templates
+        for (template, calls), (_, length_ns) in zip(templates.totals(), templates.totals(lengths), strict=True):
             if template.fields["level"] == "acl":
                 call = template.fields.get("name", UNKNOWN)
                 self._calls.add((call, "true" if synchronizes(call) else "false"), calls, length_ns / NS_PER_SECOND)
