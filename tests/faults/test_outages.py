@@ -13,7 +13,7 @@ from cannstream.demo import records as r
 from cannstream.demo.eager import STEP_NS
 from cannstream.demo.job import Job
 from cannstream.demo.writer import CaptureWriter, Origin
-from cannstream.sinks.queued import MAX_PENDING_BYTES
+from cannstream.sinks.base import MAX_PENDING_BYTES
 from support.command import cannstream, wait_for
 from support.corpus import assert_same, replayed, settled
 from support.daemon import Daemon

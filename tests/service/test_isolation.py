@@ -22,8 +22,7 @@ from cannstream.engine.options import EventOptions
 from cannstream.errors import CommandError
 from cannstream.metrics.progress import Counters
 from cannstream.service import allocation, replay, session, watchlist
-from cannstream.sinks.base import SinkError
-from cannstream.sinks.immediate import ImmediateSink
+from cannstream.sinks.base import ImmediateSink, SinkError
 from cannstream.state import checkpoint
 from cannstream.state.saver import CheckpointSaver
 from support.command import environment, winners

@@ -10,8 +10,7 @@ from cannstream.demo.writer import CaptureWriter, Origin
 from cannstream.service import watchlist
 from cannstream.service.replay import SINK_PATIENCE_SECONDS, unless_stalled
 from cannstream.service.session import CLOCK_WAIT_SECONDS
-from cannstream.sinks.base import SinkError
-from cannstream.sinks.immediate import ImmediateSink
+from cannstream.sinks.base import ImmediateSink, SinkError
 from support.manual_time import ManualDaemon, ManualTime
 
 

@@ -9,7 +9,7 @@ from cannstream.kafka import topic as topic_module
 from cannstream.kafka.connection import KafkaOptions
 from cannstream.kafka.topic import read_topic
 from cannstream.sinks import kafka as kafka_module
-from cannstream.sinks.queued import MAX_PENDING_BYTES
+from cannstream.sinks.base import MAX_PENDING_BYTES
 from support.kafka import free_port
 from support.kafka_sink import chunk_of, make_events, read_all, started, until_problem
 

@@ -3,8 +3,7 @@ from collections import defaultdict
 
 import pytest
 
-from cannstream.sinks.base import Chunk
-from cannstream.sinks.queued import PendingAck
+from cannstream.sinks.base import Chunk, PendingAck
 from cannstream.sinks.send_queue import ROUND_BYTES, SendQueue
 
 

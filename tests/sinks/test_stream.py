@@ -11,9 +11,8 @@ import pytest
 
 from cannstream.kafka.connection import KafkaOptions
 from cannstream.sinks import stream
-from cannstream.sinks.base import Chunk, PipeClosed, SinkError
+from cannstream.sinks.base import MAX_PENDING_BYTES, Chunk, PipeClosed, SinkError
 from cannstream.sinks.choose import open_sink
-from cannstream.sinks.queued import MAX_PENDING_BYTES
 from cannstream.sinks.tail import ForeignFile, repair_tail
 from support.kafka_sink import ENCODERS, chunk_of, deliver, make_events, started, until_problem
 

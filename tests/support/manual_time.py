@@ -14,7 +14,7 @@ from cannstream.service.assignment import Assignment, CaptureAssigner
 from cannstream.service.daemon import Daemon
 from cannstream.service.options import DaemonOptions
 from cannstream.service.worker_pool import answer_requests, in_background
-from cannstream.sinks.immediate import ImmediateSink
+from cannstream.sinks.base import ImmediateSink
 from cannstream.state.folder import StateFolder
 from cannstream.time_source import TimeSource
 from support.command import winners

@@ -98,20 +98,18 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     from cannstream.capture import labels_file
     from cannstream.cli.demo_view import DemoView
     from cannstream.cluster.collector import ClusterCollector
-    from cannstream.cluster.core import TYPES, Cluster, ClusterOptions
+    from cannstream.cluster.core import Cluster, ClusterOptions
     from cannstream.cluster.runner import TICK_SECONDS, ClusterRunner
     from cannstream.demo.job import InjectedFault, Job
-    from cannstream.demo.observed_sink import ObservedSink
     from cannstream.service.daemon import Daemon
     from cannstream.state.folder import StateFolder
 
     options = DaemonOptions(watch=(folder / "captures",), state_dir=folder / "state")
     state = StateFolder(options.state_dir)
-    sink = ObservedSink(common.chosen_sink(values, append=True), values["encoding"])
+    sink = common.chosen_sink(values, append=True)
     daemon = Daemon(options, common.event_options(values), sink, state=state)
     cluster = Cluster(ClusterOptions(hang_seconds=HANG_SECONDS))
     service = ClusterRunner(cluster, sink, values["encoding"])
-    sink.listen(TYPES, lambda event: cluster.feed(event, time.time()))
     daemon.metrics.registry.register(ClusterCollector(cluster))
     ranks: int = values["ranks"]
     job = Job(options.watch[0], ranks, device_logs=True, fault=values["fault"] and InjectedFault(*values["fault"]))
@@ -140,7 +138,7 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
 
     screen = sys.stderr if values["sink"] == "-" else sys.stdout
     live = screen.isatty() and not (values["sink"] == "-" and sys.stdout.isatty())
-    view = DemoView(daemon, cluster, sink, screen, live=live)
+    view = DemoView(daemon, cluster, sink, values["encoding"], screen, live=live)
     with common.listening(values["listen"], daemon, sink):
         log.info("a simulated job of %d ranks writes to %s", ranks, options.watch[0])
         following = asyncio.create_task(daemon.run(stop_daemon))

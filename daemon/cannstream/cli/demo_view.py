@@ -7,6 +7,8 @@ import time
 from collections import Counter, deque
 from typing import Any, TextIO
 
+import msgpack
+import orjson
 from rich.console import Console, Group, RenderableType
 from rich.json import JSON
 from rich.live import Live
@@ -14,12 +16,12 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from cannstream.cli.terminal import summary
-from cannstream.cluster.core import Cluster
-from cannstream.demo.observed_sink import ObservedSink
+from cannstream.cluster.core import TYPES, Cluster
 from cannstream.events.table import Fields
 from cannstream.events.text import printable
 from cannstream.metrics import catalog
 from cannstream.service.daemon import Daemon
+from cannstream.sinks.base import Chunk, Sink
 
 REFRESH_SECONDS = 1.0
 RECENT_EVENTS = 5
@@ -29,19 +31,26 @@ BAR_WIDTH = 20
 
 
 class DemoView:
-    """Redraws in place if `live`. Otherwise prints a line, a whole event and any new findings at each refresh."""
+    """Watches what goes to the sink, feeds it to `cluster`, and shows both.
 
-    def __init__(self, daemon: Daemon, cluster: Cluster, sink: ObservedSink, screen: TextIO, *, live: bool) -> None:
+    It redraws in place if `live`. Otherwise it prints a line, a whole event and any new findings at each refresh.
+    """
+
+    def __init__(
+        self, daemon: Daemon, cluster: Cluster, sink: Sink, encoding: str, screen: TextIO, *, live: bool
+    ) -> None:
         self._daemon = daemon
         self._cluster = cluster
         self._sink = sink
+        self._decode = orjson.loads if encoding == "json" else msgpack.unpackb
         self._screen = screen
         self._live = live
         self._began = time.monotonic()
         self._recent: deque[Fields] = deque(maxlen=RECENT_EVENTS)
         self._shown: Counter[str] = Counter()
         self._findings: dict[str, Fields] = {}
-        sink.listen(("finding",), self._on_finding)
+        self._latest_chunks: dict[str, Chunk] = {}
+        sink.on_sent = self._on_sent
 
     async def show(self, until: asyncio.Future[Any]) -> None:
         if not self._live:
@@ -62,6 +71,15 @@ class DemoView:
                     self._recent.append(event)
                 display.update(self._page(), refresh=True)
 
+    def _on_sent(self, chunk: Chunk) -> None:
+        self._latest_chunks[chunk.type] = chunk
+        if chunk.type == "finding":
+            for event in chunk.events:
+                self._on_finding(self._decode(event))
+        elif chunk.type in TYPES:
+            for event in chunk.events:
+                self._cluster.feed(self._decode(event), time.time())
+
     def _on_finding(self, finding: Fields) -> None:
         if finding.get("retracted"):
             self._findings.pop(finding["id"], None)
@@ -73,7 +91,8 @@ class DemoView:
 
     def _pick(self, number: int) -> list[Fields]:
         """Some of the latest events, of the kinds that have been shown least."""
-        events = [event for event in self._sink.take() if not event.get("retracted")]
+        chunks, self._latest_chunks = self._latest_chunks.values(), {}
+        events = [event for chunk in chunks for event in map(self._decode, chunk.events) if not event.get("retracted")]
         random.shuffle(events)
         # A name that has not arrived yet is its id's digits, which would only puzzle.
         by_kind = {_kind(event): event for event in events if not _name(event).isdigit()}

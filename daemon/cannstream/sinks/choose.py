@@ -12,9 +12,8 @@ from pathlib import Path
 
 from cannstream.kafka.connection import BrokerError, KafkaOptions, parse_address
 from cannstream.sinks.base import Sink, SinkError
-from cannstream.sinks.stream import StreamSink
+from cannstream.sinks.stream import StreamSink, WriteLock
 from cannstream.sinks.tail import ForeignFile, repair_tail
-from cannstream.sinks.write_lock import WriteLock
 
 log = logging.getLogger(__name__)
 

@@ -23,8 +23,8 @@ from cannstream.kafka.connection import SMALLEST_MESSAGE_LIMIT, Address, BrokerE
 from cannstream.kafka.producer import BatchTooLarge, Disconnected, Producer, ProduceRequest
 from cannstream.kafka.record_batch import Messages
 from cannstream.kafka.topic import fetch_metadata
-from cannstream.sinks.base import Chunk, Oversize
-from cannstream.sinks.queued import PendingAck, QueuedSink
+from cannstream.sinks.base import Chunk, Oversize, PendingAck
+from cannstream.sinks.queued import QueuedSink
 from cannstream.sinks.send_queue import ROUND_BYTES, Batch, SendQueue
 
 log = logging.getLogger(__name__)
@@ -64,9 +64,6 @@ class KafkaSink(QueuedSink):
         self._limits: dict[str, tuple[int, float]] = {}
         self._known_brokers: tuple[str, ...] = ()
         self._working = False
-
-    async def sync(self) -> None:
-        """Nothing to do: every in-sync replica has what is acknowledged."""
 
     async def close(self) -> None:
         if not self._closing:

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from cannstream.sinks.base import Chunk
-from cannstream.sinks.queued import PendingAck
+from cannstream.sinks.base import Chunk, PendingAck
 
 # More than a record's lengths, offset, time, our headers and the brackets of a pack come to.
 RECORD_OVERHEAD = 80

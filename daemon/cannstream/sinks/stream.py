@@ -11,9 +11,8 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from cannstream.sinks.base import Chunk, PipeClosed, SinkError
-from cannstream.sinks.queued import PendingAck, QueuedSink
-from cannstream.sinks.write_lock import WriteLock
+from cannstream.sinks.base import Chunk, PendingAck, PipeClosed, SinkError
+from cannstream.sinks.queued import QueuedSink
 
 RETRY_SECONDS = 0.5
 BLOCKED_SECONDS = 5.0
@@ -23,6 +22,23 @@ _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 # Given a file's descriptor: None while that is the file to write to, or else a descriptor of the one in its place.
 Reopen = Callable[[int], int | None]
+
+
+class WriteLock:
+    """Lets forked processes take turns at one output. Unlike a file lock, it stays taken if its holder is killed.
+
+    So nothing is ever written after half an event, which stays at the end of the file, where the next start cuts it.
+    The lock of `multiprocessing` needs /dev/shm, which the systemd unit hides.
+    """
+
+    def __init__(self) -> None:
+        self._descriptor = os.eventfd(1, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)
+
+    def __enter__(self) -> None:
+        os.eventfd_read(self._descriptor)
+
+    def __exit__(self, *_: object) -> None:
+        os.eventfd_write(self._descriptor, 1)
 
 
 class StreamSink(QueuedSink):

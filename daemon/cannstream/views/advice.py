@@ -27,8 +27,7 @@ from cannstream.graphs.report import report
 from cannstream.metrics.progress import Counters
 from cannstream.reader.source import ReadError, read
 from cannstream.service.replay import search, send, unless_stalled
-from cannstream.sinks.base import Chunk, PipeClosed, Sink, SinkError
-from cannstream.sinks.immediate import ImmediateSink
+from cannstream.sinks.base import Chunk, ImmediateSink, PipeClosed, Sink, SinkError
 
 log = logging.getLogger(__name__)
 

@@ -19,8 +19,7 @@ from cannstream.kafka.connection import KafkaOptions
 from cannstream.metrics.progress import Counters
 from cannstream.reader.source import read
 from cannstream.service.replay import replay
-from cannstream.sinks.base import Chunk
-from cannstream.sinks.immediate import ImmediateSink
+from cannstream.sinks.base import Chunk, ImmediateSink
 
 MOST_EVENTS = 1_000_000
 DRAWN_TYPES = ("api", "task", "hccl_op", "run", "step", "finding", "capture")
