@@ -77,11 +77,7 @@ def _search(root: Path, options: EventOptions, found: _Inventory) -> None:
                 # The finder keeps only the words.
                 Folder.open(root, *location.parts).close()
                 raise CaptureError(problem)
-            info = _examine(location, options)
-            found.owners[location] = ownership(location, info, options)
-            found.readable[location] = info
-        except _UnreadableFile as refused:
-            found.refused[refused.path] = refused.error
+            _examine(location, options, found)
         except FileNotFoundError:
             log.debug("%s went away", location.path)
         except OSError as error:
@@ -90,27 +86,21 @@ def _search(root: Path, options: EventOptions, found: _Inventory) -> None:
             found.unusable.append(f"{location.path}: {describe(error)}")
 
 
-@dataclass
-class _UnreadableFile(Exception):
-    """A file or folder inside a capture cannot be read. The error alone lacks its whole path."""
-
-    path: Path
-    error: OSError
-
-
-def _examine(location: Location, options: EventOptions) -> CaptureInfo:
-    _try_files(location, "host")
+def _examine(location: Location, options: EventOptions, found: _Inventory) -> None:
+    if not _can_read(location, "host", found):
+        return
     with location.open_host() as host:
         info = read_info(host)
+    numbers: Sequence[int] = ()
     if "run" in options.types and info.platform in READABLE_PLATFORMS:
         with Folder.open(location.root, *location.parts) as capture:
             numbers = device_numbers(capture)
-        for number in numbers:
-            _try_files(location, f"device_{number}")
-    return info
+    if all(_can_read(location, f"device_{number}", found) for number in numbers):
+        found.owners[location] = ownership(location, info, options)
+        found.readable[location] = info
 
 
-def _try_files(location: Location, part: str) -> None:
+def _can_read(location: Location, part: str, found: _Inventory) -> bool:
     """Opens the control files, the dictionaries and each stream's newest slice. Those may all be yet to come."""
     for inner in ((part,), (part, "data")):
         path = here = location.path.joinpath(*inner)
@@ -121,9 +111,11 @@ def _try_files(location: Location, part: str) -> None:
                     with suppress(FileNotFoundError):
                         folder.read(name, 1)
         except (FileNotFoundError, NotADirectoryError):
-            return
+            break
         except OSError as error:
-            raise _UnreadableFile(path, error) from None
+            found.refused[path] = error
+            return False
+    return True
 
 
 def _control_files(folder: Folder) -> list[str]:

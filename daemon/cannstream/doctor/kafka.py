@@ -4,12 +4,10 @@ import asyncio
 import logging
 import time
 from contextlib import ExitStack
-from typing import Any
 
 from cannstream.doctor.result import Grade, Result
 from cannstream.engine.options import EventOptions
-from cannstream.events.encoding import ENCODINGS
-from cannstream.events.table import VERSION
+from cannstream.events.encoding import Encoder
 from cannstream.kafka.connection import Address, BrokerError, KafkaOptions, connection_arguments, parse_address
 from cannstream.kafka.topic import Metadata, fetch_metadata
 from cannstream.sinks.base import Chunk
@@ -60,13 +58,14 @@ async def _check(url: str, kafka: KafkaOptions, events: EventOptions) -> list[Re
         fix = "correct the --kafka-* settings, and let the daemon's user read their files (docs/kafka.md)"
         return [Result(Grade.FAIL, "broker", str(error), fix), skipped]
 
-    answers = await asyncio.gather(*(_ask(server, arguments, list(topics)) for server in address.servers))
+    questions = (fetch_metadata(Address((server,), ""), arguments, list(topics)) for server in address.servers)
+    answers = await asyncio.gather(*questions, return_exceptions=True)
     found = next((answer for answer in answers if isinstance(answer, Metadata)), None)
     login = f", and accepts the credentials of {kafka.username}" if kafka.username else ""
     results = [
         Result(Grade.OK, "broker", f"{answer.server} answers over {arguments['security_protocol']}{login}")
         if isinstance(answer, Metadata)
-        else Result(Grade.WARN if found else Grade.FAIL, "broker", answer, _fix_for(answer))
+        else Result(Grade.WARN if found else Grade.FAIL, "broker", str(answer), _fix_for(str(answer)))
         for answer in answers
     ]
     if not found:
@@ -75,27 +74,11 @@ async def _check(url: str, kafka: KafkaOptions, events: EventOptions) -> list[Re
     return [*results, *await asyncio.gather(*writes)]
 
 
-async def _ask(server: str, arguments: dict[str, Any], topics: list[str]) -> Metadata | str:
-    try:
-        return await fetch_metadata(Address((server,), ""), arguments, topics)
-    except BrokerError as error:
-        return str(error)
-
-
 def _probe(event_type: str, options: EventOptions) -> Chunk:
     """Withdraws an id that no event has. Its own job keeps `cluster` from taking it for a rank of a real one."""
-    event = {
-        "v": VERSION,
-        "type": event_type,
-        "id": f"doctor-{event_type}-{options.node}",
-        "rev": time.time_ns() // 1000,
-        "node": options.node,
-        "capture": NAME,
-        "labels": {"job": NAME},
-        "time_ns": time.time_ns(),
-        "retracted": True,
-    }
-    encoded = ENCODINGS[options.encoding].dump(event)
+    encoder, now = Encoder(options.encoding, "doctor", options.node, NAME, {"job": NAME}), time.time_ns()
+    fields = {"time_ns": now, "retracted": True}
+    encoded = encoder.single(event_type, f"{event_type}-{options.node}", now // 1000, fields)
     return Chunk(event_type, f"{options.node}/{NAME}".encode(), [encoded])
 
 
