@@ -1,8 +1,10 @@
 """Typed events from a file or a topic. What cannot be read costs a warning, and nothing else."""
 
 import os
+import sqlite3
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 
 import msgspec
 
@@ -10,10 +12,14 @@ from cannstream.events.types import CLASSES, Event, Retraction, UnknownEvent
 from cannstream.kafka.connection import BrokerError, KafkaOptions
 from cannstream.reader.files import read_file, read_stdin
 from cannstream.reader.framing import Located, Unreadable
-from cannstream.reader.settling import settle
 
 READABLE_VERSION = 1
 WARNINGS_IN_FULL = 10
+_KEEP_WINNER = """
+    INSERT INTO events VALUES (?, ?, ?, ?)
+    ON CONFLICT (id) DO UPDATE SET (rev, type, body) = (excluded.rev, excluded.type, excluded.body)
+    WHERE excluded.rev > rev
+"""
 
 
 class ReadError(Exception):
@@ -48,7 +54,7 @@ def read(
     else:
         values = read_file(name, follow=follow)
     events = _events(name, values)
-    return settle(events) if settled else events
+    return _settle(events) if settled else events
 
 
 def _read_kafka(url: str, options: KafkaOptions | None, follow: bool) -> Iterator[Located]:
@@ -103,3 +109,14 @@ def _typed(value: object) -> Event | Unreadable:
         return msgspec.convert(value | {"fields": msgspec.json.decode(msgspec.json.encode(own))}, UnknownEvent)
     except (msgspec.ValidationError, TypeError, RecursionError) as error:
         return Unreadable(f"bad event of type {value['type'][:40]!r}: {error}")
+
+
+def _settle(events: Iterable[Event]) -> Iterator[Event]:
+    """The winners that are not retractions, in the order in which their ids first came."""
+    # On disk, so that memory does not grow with the stream. With no name, it is a temporary file that SQLite unlinks.
+    with closing(sqlite3.connect("", check_same_thread=False)) as database:
+        database.execute("CREATE TABLE events (id TEXT UNIQUE, rev INTEGER, type TEXT, body BLOB)")
+        rows = ((e.id, e.rev, e.type, None if e.retracted else msgspec.json.encode(e)) for e in events)
+        database.executemany(_KEEP_WINNER, rows)
+        for name, body in database.execute("SELECT type, body FROM events WHERE body IS NOT NULL ORDER BY rowid"):
+            yield msgspec.json.decode(body, type=CLASSES.get(name, UnknownEvent))
