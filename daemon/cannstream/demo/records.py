@@ -163,11 +163,10 @@ def hccl_op_info(
     *,
     data_type: int = 3,  # FP16
     algorithm: Name = "RING",
-    relay: bool = False,
     retry: bool = False,
     thread: int = THREAD,
 ) -> HostRecord:
-    body = struct.pack("<BBQQQ", relay | retry << 1, data_type, name_id(algorithm), count, name_id(group))
+    body = struct.pack("<BBQQQ", retry << 1, data_type, name_id(algorithm), count, name_id(group))
     return HostRecord("compact.hccl_op_info", framed(ApiLevel.NODE, 10, thread, stamp, body, 64), (algorithm, group))
 
 
@@ -204,7 +203,6 @@ def hccl_info(
     rank: int = 0,
     remote_rank: int = NONE,
     rank_size: int = 2,
-    plane: int = 0,
     context: int = NONE,
     notify: int = NONE_64,
     estimated_us: float = 1.0,
@@ -212,12 +210,11 @@ def hccl_info(
     data_type: int = NONE,
     link: int = NONE,
     transport: int = NONE,
-    rdma_type: int = NONE,
     thread: int = THREAD,
 ) -> HostRecord:
     body = struct.pack("<3Q", name_id(name), 0, name_id(group))
-    body += struct.pack("<6IQ2I", rank, remote_rank, rank_size, 0, plane, context, notify, 0, 0)
-    body += struct.pack("<d3Q5I", estimated_us, 0, 0, size, NONE, data_type, link, transport, rdma_type)
+    body += struct.pack("<6IQ2I", rank, remote_rank, rank_size, 0, 0, context, notify, 0, 0)
+    body += struct.pack("<d3Q5I", estimated_us, 0, 0, size, NONE, data_type, link, transport, NONE)
     return HostRecord("additional.hccl_info", framed(ApiLevel.HCCL, 0, thread, stamp, body), (name, group))
 
 

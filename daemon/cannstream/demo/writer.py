@@ -80,24 +80,19 @@ class _ControlFiles:
 
 
 class DeviceWriter:
-    """One device's folder. Its counter runs at `mhz`, and at 1000 it reads the same as the host's stamps."""
+    """One device's folder. Its counter runs at 1000 MHz, so it reads the same as the host's stamps."""
 
-    def __init__(self, capture: "CaptureWriter", number: int, mhz: int, burst_bytes: int, slice_bytes: int) -> None:
-        self._mhz = mhz
+    def __init__(self, capture: "CaptureWriter", number: int, burst_bytes: int, slice_bytes: int) -> None:
         self._burst_bytes = burst_bytes
         self._name = f"stars_soc.data.{number}"
         self._gathered = bytearray()
         self.path = capture.path / f"device_{number}"
-        cores = {"id": number, "ai_core_num": 24, "aiv_num": 48, "hwts_frequency": str(mhz)}
+        cores = {"id": number, "ai_core_num": 24, "aiv_num": 48, "hwts_frequency": "1000"}
         self._control = _ControlFiles(self.path, capture.process, capture.origin, cores)
         self.data = SliceFolder(self.path / "data", slice_bytes, capture.storage_limit)
         began = capture.origin.stamp
-        self._control.write("dev_start.log", f"clock_monotonic_raw: {began}\ncntvct: {self.counter(began)}\n")
+        self._control.write("dev_start.log", f"clock_monotonic_raw: {began}\ncntvct: {began}\n")
         self._control.write_time("start_info", "collectionTimeBegin", began)
-
-    def counter(self, stamp: int) -> int:
-        """What the device's counter reads at a stamp of the host."""
-        return stamp * self._mhz // 1000
 
     def add(self, *records: bytes) -> None:
         for record in records:
@@ -156,11 +151,11 @@ class CaptureWriter(AbstractContextManager["CaptureWriter"]):
                 self._define("type_info_dic", f"{kind.level:d}_{kind.number:d}:{kind.name}\n")
 
     def device(
-        self, number: int = 0, *, mhz: int = 1000, burst_bytes: int = SLICE_BYTES, slice_bytes: int = SLICE_BYTES
+        self, number: int = 0, *, burst_bytes: int = SLICE_BYTES, slice_bytes: int = SLICE_BYTES
     ) -> DeviceWriter:
         """The writer of a device's logs. The first call for a number makes its folder, and only its options count."""
         if number not in self._devices:
-            self._devices[number] = DeviceWriter(self, number, mhz, burst_bytes, slice_bytes)
+            self._devices[number] = DeviceWriter(self, number, burst_bytes, slice_bytes)
         return self._devices[number]
 
     def flush(self) -> None:
