@@ -40,7 +40,7 @@ class _FaultAndRank(OneOf):
         return super()._parse(kind), int(rank) if colon else None
 
 
-def _placed(kind: str, rank: int | None, ranks: int) -> tuple[str, int | None]:
+def _placed(ranks: int, kind: str, rank: int | None) -> tuple[str, int | None]:
     if rank is None:
         return kind, None if kind == "idle" else ranks - 1
     if rank >= ranks:
@@ -73,8 +73,7 @@ def demo(**values: Any) -> None:
         _write_graph(values["write_graph"])
         return
     if values["fault"]:
-        kind, rank = values["fault"]
-        values["fault"] = _placed(kind, rank, values["ranks"])
+        values["fault"] = _placed(values["ranks"], *values["fault"])
     values["labels"].setdefault("job", "demo")
     with tempfile.TemporaryDirectory(prefix="cannstream-demo-") as folder:
         uvloop.run(_demo(Path(folder), values))

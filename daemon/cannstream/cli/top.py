@@ -3,7 +3,7 @@
 import signal
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 
 import click
 
@@ -21,13 +21,11 @@ def top(address: Endpoint, interval: float, once: bool) -> None:
 
     HOST:PORT is the daemon's --listen, by default 127.0.0.1:9478.
     """
-    if once:
-        _watch(address, interval, once=True)
-        return
-    # So that the terminal is put back, whichever signal ends it.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
-        _watch(address, interval, once=False)
+    if not once:
+        # So that the terminal is put back, whichever signal ends it.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with nullcontext() if once else suppress(KeyboardInterrupt):
+        _watch(address, interval, once=once)
 
 
 def _watch(address: Endpoint, interval: float, *, once: bool) -> None:
@@ -39,8 +37,7 @@ def _watch(address: Endpoint, interval: float, *, once: bool) -> None:
 
     console, history = Console(), ScrapeHistory()
     live = sys.stdout.isatty() and not console.is_dumb_terminal and not once
-    with ExitStack() as stack:
-        screen = stack.enter_context(console.screen()) if live else None
+    with console.screen() if live else nullcontext() as screen:
         while True:
             width = console.width if sys.stdout.isatty() else 160
             try:
