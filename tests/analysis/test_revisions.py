@@ -1,53 +1,32 @@
 """Steps, findings and collective times settle as `replay` gives them, however late, lost or wrong the records are."""
 
 import random
+import shutil
 import struct
 from collections import Counter
 from functools import partial
-from itertools import count
 
 import pytest
 
 from cannstream.demo import records as r
-from cannstream.demo.records import Core, TaskType
-from cannstream.demo.writer import CaptureWriter, Origin
+from cannstream.demo.records import TaskType
+from cannstream.demo.writer import CaptureWriter
 from cannstream.engine import range_queue
 from cannstream.state import journal
 from support.engine import CONCLUSIONS, Live, replayed
 from support.tangles import arrive
+from support.training import MS, START, S, write_job
 
-US, MS, S = 10**3, 10**6, 10**9
-START = Origin().stamp + S
 TRACKS = "host/data/aging.compact.task_track.slice_0"
 
 
-def write_job(path, steps=20, *, marks_from=None, slice_bytes=1 << 20, after_step=lambda step: None):
-    """Steps of half a second, with an AI CPU kernel, a collective in each of two groups, and an idle device."""
-    ids = count()
-    with CaptureWriter(path, slice_bytes=slice_bytes) as capture:
-        device = capture.device()
-        for step in range(steps):
-            at = START + step * 500 * MS
-            if marks_from is not None and step >= marks_from:
-                capture.add(r.task_track(at - 5 * US, 26, next(ids)))
-                capture.add(r.span(r.STEP_INFO, at - 9 * US, at - US), aging=False)
-            for name in "ABCDEFGHIJ":
-                at, task, core = at + MS, next(ids), Core.AI_CPU if name == "J" else Core.AI_CORE
-                capture.add(r.task_track(at + 2, TaskType.KERNEL_AICORE, task), r.span(r.LAUNCH, at, at + 5, name))
-                capture.add(r.node_basic_info(at + 1, name, name, core, blocks=7 if name == "A" else 24))
-                device.add(r.run(at + 100, at + 900, task))
-            for group in ("tp", "dp"):
-                at += MS
-                for piece in (10, 20):
-                    capture.add(r.task_track(at + piece, TaskType.NOTIFY_WAIT, task := next(ids)))
-                    capture.add(r.span(r.MASTER, at + piece - 1, at + piece + 1, "Wait"))
-                    device.add(r.run(at + 100 * piece, at + 100 * piece + 900, task))
-                capture.add(r.span(r.LAUNCH, at, at + 50, "hcom_allReduce_"), r.hccl_op_info(at + 50, group, 8))
-            capture.add(r.span(r.acl_call("aclrtMemcpy"), at + MS, at + 300 * MS))
-            capture.flush_names()
-            device.flush()
-            after_step(step)
-    return path
+def add_strays(file, offset, ahead):
+    """Append copies of the last two records, with the stamp at this offset in each moved ahead."""
+    strays = bytearray(file.read_bytes()[-128:])
+    for at in (offset, 64 + offset):
+        struct.pack_into("<q", strays, at, struct.unpack_from("<q", strays, at)[0] + ahead)
+    with file.open("ab") as out:
+        out.write(strays)
 
 
 def follow(source, target, rng, crashes):
@@ -153,6 +132,65 @@ def test_reading_again_after_the_first_slices_aged_away_overwrites_no_other_step
     assert {step["id"]: (step["time_ns"], step["end_ns"]) for step in live.settled("step")} == before
 
 
+def test_collectives_are_timed_though_their_slices_aged_away_before_the_device_log_came(tmp_path):
+    source = write_job(tmp_path / "source/PROF", 40, slice_bytes=6400)
+    path = shutil.copytree(source, tmp_path / "live/PROF", ignore=shutil.ignore_patterns("stars_soc*"))
+    with Live(path) as live:
+        live.step()
+        live.save()
+        for old in path.glob("host/data/aging.api_event.data.slice_[01]*"):
+            old.unlink()
+        live.crash()
+        shutil.copytree(source / "device_0", path / "device_0", dirs_exist_ok=True)
+        live.end()
+    assert live.settled("hccl_run", "step") == replayed(source).settled("hccl_run", "step")
+    assert not live.losses()
+
+
+def test_no_step_spans_slices_that_were_deleted_before_they_were_analyzed(tmp_path):
+    path = write_job(tmp_path / "PROF", 40, marks_from=0, slice_bytes=6400)
+    with Live(path) as live:
+        live.step(START + 2 * S)
+        live.ticks = lambda: 0
+        live.step()
+        live.save()
+        for old in path.glob("host/data/aging.compact.task_track.slice_[012]*"):
+            old.unlink()
+        live.crash()
+        live.end()
+    lengths = [step["duration_ns"] for step in live.settled("step")]
+    assert set(lengths) == {500 * MS} and 15 < len(lengths) < 39
+    assert ["before they were analyzed" in loss["detail"] for loss in live.losses()] == [True]
+
+
+def test_a_stray_run_does_not_have_the_runs_after_it_sent_again_and_again(tmp_path):
+    path, lives, log = tmp_path / "PROF", [], "device_0/data/stars_soc.data.0.slice_0"
+
+    def after_step(step):
+        if step == 0:
+            add_strays(path / log, 8, 1800 * S)
+            lives.append(Live(path))
+        lives[0].step()
+
+    write_job(path, 40, after_step=after_step)
+    with lives[0] as live:
+        assert live.counters.revisions["run"] < 50 < live.counters.events["run"]
+
+
+def test_old_records_that_follow_a_pause_make_no_strays(tmp_path):
+    def losses_after(*spans):
+        capture.add(*(r.span(r.acl_call("aclrtFree"), START + begin, START + end) for begin, end in spans))
+        capture.flush_names()
+        return len(replayed(capture.path).losses())
+
+    with CaptureWriter(tmp_path / "PROF") as capture:
+        assert losses_after(*((S * number, S * number + 5) for number in range(1, 40)), (40 * S, 60 * S)) == 0
+        assert losses_after((10, 20)) == 0
+        assert losses_after((39 * S + 10, 39 * S + 20)) == 1
+        capture.close(START + 61 * S)
+        assert not replayed(capture.path).losses()
+
+
 def test_a_journal_keeps_its_latest_ids_and_passes_over_a_torn_line(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "MAX_BYTES", 200)
     kept = journal.Journal(tmp_path / "journals/host")
@@ -169,24 +207,19 @@ def test_a_journal_keeps_its_latest_ids_and_passes_over_a_torn_line(tmp_path, mo
 @pytest.mark.parametrize("ahead", [60 * S, 1800 * S, 365 * 86400 * S])
 @pytest.mark.parametrize("is_last_at_first", [False, True])
 @pytest.mark.parametrize(
-    ("file", "size", "offset"),
+    ("file", "offset"),
     [
-        (TRACKS, 64, 16),
-        ("host/data/aging.compact.node_basic_info.slice_0", 64, 16),
-        ("device_0/data/stars_soc.data.0.slice_0", 64, 8),
+        (TRACKS, 16),
+        ("host/data/aging.compact.node_basic_info.slice_0", 16),
+        ("device_0/data/stars_soc.data.0.slice_0", 8),
     ],
 )
-def test_a_stamp_far_in_the_future_is_reported_and_ends_nothing(tmp_path, file, size, offset, ahead, is_last_at_first):
+def test_a_stamp_far_in_the_future_is_reported_and_ends_nothing(tmp_path, file, offset, ahead, is_last_at_first):
     path, lives = tmp_path / "PROF", []
 
     def after_step(step):
         if step == 4:
-            # A copy of the last two records, as a task that is no kernel, so that the steps are those of the job.
-            strays = bytearray((path / file).read_bytes()[-2 * size :])
-            for at in (offset, size + offset):
-                struct.pack_into("<q", strays, at, struct.unpack_from("<q", strays, at)[0] + ahead)
-            with (path / file).open("ab") as out:
-                out.write(strays)
+            add_strays(path / file, offset, ahead)
         if step == 0:
             lives.append(Live(path))
         if step != 4 or is_last_at_first:

@@ -91,7 +91,7 @@ def dictionaries(rng, folder):
     results = []
     with Folder.open(folder) as opened:
         for ends in ([len(data)], [rng.randrange(len(data) + 1), len(data)]):
-            reader = Dictionaries(opened, [])
+            reader = Dictionaries(opened)
             for number, end in enumerate(ends, 1):
                 (folder / "names").write_bytes(data[:end])
                 finish(reader.follow("names", finished=number == len(ends), thorough=True))

@@ -15,6 +15,7 @@ from cannstream.state import checkpoint, folder
 from cannstream.state.saver import CheckpointSaver
 from support.engine import replayed
 from support.manual_time import ManualDaemon
+from support.training import write_job
 
 T = Origin().stamp
 LOST = ["began", "ended", "lost"]
@@ -161,6 +162,21 @@ def test_what_cannot_be_read_is_not_lost(tmp_path, modes_apply, what, workers, r
         assert_ends_as_replay_does(daemon, capture)
         assert (retractions(daemon), daemon.metric("event_revisions_total", type="task")) == ([], 0)
         assert daemon.metric("captures") == daemon.metric("captures", state="finished") == 1
+
+
+def test_a_capture_that_comes_back_is_not_counted_again(tmp_path):
+    with ManualDaemon(tmp_path) as daemon:
+        path = write_job(daemon.watched / "PROF")
+        (path / "host/end_info").rename(tmp_path / "end_info")
+        daemon.advance(5)
+        leave("new inodes", path, tmp_path / "aside")
+        daemon.advance(13)
+        come_back("new inodes", path, tmp_path / "aside")
+        (tmp_path / "end_info").rename(path / "host/end_info")
+        daemon.advance(8)
+        assert daemon.settled() == replayed(path, types=daemon.event_options.types).settled()
+        assert (daemon.metric("step_seconds_count"), daemon.metric("collectives_total")) == (19, 40)
+        assert daemon.metric("events_total", type="hccl_run") == 40
 
 
 @pytest.mark.parametrize("what", ["job/PROF/device_0", "job/PROF/device_0/data"])

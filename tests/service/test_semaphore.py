@@ -7,6 +7,7 @@ from cannstream.demo.writer import CaptureWriter, Origin
 from cannstream.engine import engine
 from cannstream.engine.event_writer import Delivery
 from cannstream.engine.options import EventOptions
+from cannstream.metrics.progress import Counters
 from cannstream.metrics.registry import Metrics
 from cannstream.service.options import DaemonOptions
 from cannstream.service.semaphore import PLACES, FairSemaphore
@@ -35,7 +36,7 @@ class FullSink:
 def session(folder, name, delivery, semaphore):
     with CaptureWriter(folder / name) as capture:
         capture.add(r.task_track(T + 1, r.TaskType.KERNEL_AIVEC, 0))
-    metrics = Metrics(delivery.counters, SinkStats(), {}).open_capture(name, name)
+    metrics = Metrics(Counters(), SinkStats(), {}).open_capture(name, name)
     with Location(folder, (name,)).open_host() as host:
         info = read_info(host)
         saved, options = Checkpoint.first(name, info, read_clock(host, info)), DaemonOptions((folder,), folder)

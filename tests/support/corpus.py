@@ -58,17 +58,9 @@ def settled(json_lines):
     return {event["id"]: event for event in winners(json_lines)}
 
 
-def expected_live(replay_output, *, no_end=False):
-    """What `run` settles on. A capture with no end marker stays open for minutes, and its tasks must not wait.
-
-    A job that is killed never writes its last device slice, and each case has only one.
-    """
-    return {
-        key: event
-        for key, event in settled(replay_output).items()
-        if event.get("state") != "ended" or (event["clean"] and not no_end)
-        if not (no_end and event["type"] == "run")
-    }
+def expected_live(replay_output):
+    """What `run` settles on. A capture with no end marker stays open for minutes."""
+    return {key: event for key, event in settled(replay_output).items() if event.get("clean") is not False}
 
 
 def assert_same(got, want):

@@ -128,7 +128,7 @@ class Live(Collected):
             if self._fresh:
                 self.engine.distrust_what_was_sent()
                 self._fresh = False
-            yield from self.engine.catch_up(self._clock())
+            yield from self.engine.catch_up(self._clock(), read_end_ns(self._host))
             newest = self.engine.files.newest_stamp
             while self.engine.watermark < (until := newest if limit is None else min(limit, newest)):
                 yield from self.engine.advance(until)
@@ -153,7 +153,7 @@ class Live(Collected):
     def end(self):
         self.step(finished=True)
         finish(self.engine.send_all())
-        self.engine.end(read_end_ns(self._host))
+        self.engine.end()
 
     def _clock(self):
         return read_clock(self._host, self._info)

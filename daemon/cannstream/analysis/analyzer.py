@@ -58,6 +58,14 @@ class Analyzer:
         """The next runs, in order of their ends. `host_events` has passed their time, by any distance."""
         return ()
 
+    def is_full(self) -> bool:
+        """Whether host events that are ahead of the runs should wait in the files, and not in its state."""
+        return False
+
+    def skip(self) -> Iterable[AnalyzerOutput]:
+        """Some host events were deleted before it could be given them."""
+        return ()
+
     def finish(self, *, clean: bool) -> Iterable[AnalyzerOutput]:
         """The capture has ended. If it wakes, the analyzer goes on from its state before this call."""
         return ()
@@ -65,6 +73,10 @@ class Analyzer:
     def revisable(self) -> Iterable[AnalyzerOutput]:
         """The latest revision of each event that it has emitted, and might have revised or retracted since."""
         return ()
+
+    def retractions(self) -> list[AnalyzerOutput]:
+        """Of what release 0.1.0 had sent when it saved this state."""
+        return [retraction(each.type, each.suffix, each.fields["time_ns"]) for each in self.revisable()]
 
     def state(self) -> bytes:
         """Small and bounded. Later releases must read it."""

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts
 from cannstream.events.table import EventTemplate, Table
 
-# Launches that await their runs: in all, and among those that the device has passed by.
-MOST_PENDING, MOST_PASSED = 1 << 17, 4096
+# Launches that await their runs: at any time, and for long: far ahead of the device, or passed by.
+MOST_PENDING, MOST_KEPT = 1 << 17, 4096
 _LAUNCH, _RETURN, _THREAD, _GROUP, _SEQ, _DEVICE, _BEGIN, _END = range(8)
 _WIDTH = 8
 _NEVER = np.iinfo(np.int64).max
@@ -93,8 +93,11 @@ class CollectiveTimes(Analyzer):
         np.maximum.at(latest, pending[_GROUP, begun], begun)
         is_over = np.arange(pending.shape[1]) < latest[pending[_GROUP]]
         passed = ~is_over & (pending[_END] == 0) & (pending[_LAUNCH] < submitted.max())
-        is_over[np.flatnonzero(passed)[:-MOST_PASSED]] = True
+        is_over[np.flatnonzero(passed)[:-MOST_KEPT]] = True
         return self._settle(is_over)
+
+    def is_full(self) -> bool:
+        return self._pending.size >= _WIDTH * MOST_KEPT
 
     def finish(self, *, clean: bool) -> Iterable[AnalyzerOutput]:
         return self._settle(self._pending[_END] > 0) if clean else ()

@@ -25,6 +25,7 @@ JUDGED_PERIODS = 5
 OPEN_SHARE, CLEAR_SHARE = 0.5, 0.25
 MIN_RUNS, MIN_OBSERVED_NS = 100, 50_000_000
 SHOWN_CALLS = 5
+MAX_PERIODS_AHEAD = 64
 ADVICE = (
     "If the calls in the evidence fill the gaps, make fewer or cheaper ones: fuse operators, use graphs or larger "
     "batches. If they do not, the time goes to the job's own code: look at data loading, Python and CPU contention."
@@ -102,6 +103,9 @@ class IdleDevice(Analyzer):
                 device.period = period
                 _add(device, begins[part], ends[part], submitted[part])
         self._state.calls.keep(devices[self._number].period if self._number in devices else latest, latest)
+
+    def is_full(self) -> bool:
+        return len(self._state.calls.periods) >= MAX_PERIODS_AHEAD
 
     def revisable(self) -> list[AnalyzerOutput]:
         return [each for each in self._state.tracker.latest() if each.fields["device_id"] == self._number]

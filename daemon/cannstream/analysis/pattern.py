@@ -73,6 +73,11 @@ class Pattern(Struct):
         if self.history and not self.opening:
             yield from self._search()
 
+    def skip(self) -> None:
+        """Launches are missing here, so the step under way has no known end."""
+        self.history = self.times = self.pauses = b""
+        self.offset, self.step_at, self.search_at = 0, -1, FIRST_SEARCH
+
     def possible_begin_ns(self) -> int | None:
         """When the next step began, if the latest launches turn out to be the first of its opening."""
         if not self.opening:

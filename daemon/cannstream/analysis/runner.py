@@ -43,9 +43,9 @@ class AnalyzerRunner:
         failures, self._failures = self._failures, 0
         return failures
 
-    def revisable(self) -> list[AnalyzerOutput]:
-        """What a crash may have left at another revision. A new process's metrics need the open findings, too."""
-        return [output for analyzer in self._analyzers.values() for output in analyzer.revisable()]
+    @property
+    def analyzers(self) -> Iterable[Analyzer]:
+        return self._analyzers.values()
 
     def rewind(self, is_unchanged: Callable[[RestorePoint], bool]) -> None:
         """Go back to a point whose input is unchanged or, if that input is deleted, as far as is possible."""
@@ -58,10 +58,11 @@ class AnalyzerRunner:
         self.facts = facts
         self._restore(list(filter(self._can_redo, self._points))[:1] or [self._save()])
 
-    def host_events(self, tables: Mapping[str, Table], until: int) -> list[AnalyzerOutput]:
+    def host_events(self, tables: Mapping[str, Table] | None, until: int) -> list[AnalyzerOutput]:
+        """With no `tables`, the events up to `until` have been deleted."""
         position = until if self.facts.device is None else self.at.position
         to = RestorePoint(position, until, max(until, self.at.depends_until))
-        return self._advance(to, lambda analyzer: analyzer.host_events(tables))
+        return self._advance(to, lambda each: each.skip() if tables is None else each.host_events(tables))
 
     def device_runs(self, table: Table | None, until: int, host_stamp: int) -> list[AnalyzerOutput]:
         """The runs before the place `until`, which rest on host events up to `host_stamp`, sent yet or not."""
@@ -135,6 +136,6 @@ class AnalyzerRunner:
     def _resolve(self, suffixes: list[str]) -> list[AnalyzerOutput]:
         """These were not emitted again. If some of their input was deleted meanwhile, that proves nothing."""
         events = {suffix: self._in_doubt.pop(suffix) for suffix in suffixes}
-        standing = {output.suffix: output for output in self.revisable()} if events else {}
+        standing = {output.suffix: output for each in self.analyzers if events for output in each.revisable()}
         gone = [retraction(each.type, name, each.time_ns) for name, each in events.items() if name not in standing]
         return [standing[name] for name in events if name in standing] + gone * self._may_retract

@@ -92,6 +92,14 @@ class Steps(Analyzer):
             if not state.steps and state.begin_ns is not None:
                 yield from self._report([NoPattern(state.begin_ns)])
 
+    def skip(self) -> Iterable[AnalyzerOutput]:
+        self._state.begin_ns, self._state.others = None, {}
+        self._state.pattern.skip()
+        return ()
+
+    def retractions(self) -> list[AnalyzerOutput]:
+        return [each for index in range(self._state.steps + 1) for each in self._retract_ordinals(index)]
+
     def revisable(self) -> list[AnalyzerOutput]:
         times = (*self._state.past_unknown_ns, self._state.unknown_ns)
         return [self._unknown(time_ns)._replace(is_revision=True) for time_ns in times if time_ns is not None]
@@ -136,10 +144,10 @@ class Steps(Analyzer):
 
     def _boundary(self, source: str, now: int) -> Iterator[AnalyzerOutput]:
         state = self._state
-        assert state.begin_ns is not None
         if not state.declared:
             state.declared, state.pattern = True, Pattern()
-        yield from self._step(source, state.begin_ns, now, None)
+        if state.begin_ns is not None:
+            yield from self._step(source, state.begin_ns, now, None)
         state.begin_ns = now
 
     def _report(self, outcomes: Iterable[Step | NoPattern]) -> Iterator[AnalyzerOutput]:
@@ -150,12 +158,11 @@ class Steps(Analyzer):
             elif state.unknown_ns is None:
                 state.unknown_ns = outcome.since_ns
                 yield self._unknown(outcome.since_ns)
-                yield from self._retract_ordinal("step-unknown", outcome.since_ns)
+                yield from self._retract_ordinals(state.steps)
 
     def _step(self, source: str, begin_ns: int, end_ns: int, launches: int | None) -> Iterator[AnalyzerOutput]:
         state = self._state
         if state.unknown_ns is not None:
-            yield from self._retract_ordinal("step-unknown", state.unknown_ns)
             if begin_ns - state.unknown_ns < end_ns - begin_ns:
                 # Steps have been dated back over the time that was called unknown.
                 yield retraction("step", self._unknown(state.unknown_ns).suffix, state.unknown_ns)
@@ -166,16 +173,17 @@ class Steps(Analyzer):
         # A step of no length has the same begin as the next.
         suffix = f"step-at-{begin_ns - self.facts.anchor_ns:x}" + f"-{state.steps}" * (end_ns <= begin_ns)
         yield AnalyzerOutput("step", suffix, present(**times, source=source, index=state.steps, launches=launches))
-        yield from self._retract_ordinal("step", begin_ns)
+        yield from self._retract_ordinals(state.steps)
         state.steps += 1
 
     def _unknown(self, time_ns: int) -> AnalyzerOutput:
         suffix = f"step-unknown-at-{time_ns - self.facts.anchor_ns:x}"
         return AnalyzerOutput("step", suffix, {"time_ns": time_ns, "source": "unknown"})
 
-    def _retract_ordinal(self, prefix: str, time_ns: int) -> list[AnalyzerOutput]:
+    def _retract_ordinals(self, index: int) -> list[AnalyzerOutput]:
         """It is not known how far the former release had come after its last checkpoint, so this never stops."""
-        return [retraction("step", f"{prefix}-{self._state.steps}", time_ns)] * self.facts.had_ordinal_ids
+        suffixes = (f"step-{index}", f"step-unknown-{index}") if self.facts.had_ordinal_ids else ()
+        return [retraction("step", suffix, self.facts.anchor_ns) for suffix in suffixes]
 
 
 def _signals(tasks: Table, flags: Ints, models: Ints) -> Iterator[tuple[int, int, int]]:

@@ -75,6 +75,8 @@ class CaptureFiles:
         self._data, self._max_stamp, self._tick_ns = data, max_stamp, tick_ns
         self._losses: list[Loss] = []
         self.newest = newest
+        # Set by the owner once the job has ended cleanly. No stamp up to it has strayed.
+        self.end_stamp: int | None = None
         # Among the newest stamps, with whether the job has been seen to go on before each.
         self.gaps = dict.fromkeys(newest.gaps(tick_ns), False)
         self.dictionaries = Dictionaries(data)
@@ -92,13 +94,14 @@ class CaptureFiles:
     @property
     def newest_stamp(self) -> int:
         """The job's present: the last stamp, less any that seem to have strayed into the future."""
-        strays = (gap.before for gap, was_passed in self.gaps.items() if was_passed or self.newest.is_proven(gap))
-        return next(strays, self.last_stamp)
+        doubted = (gap.before for gap, was_passed in self.gaps.items() if was_passed or gap == self.stray)
+        return next(doubted, self.last_stamp)
 
     @property
     def stray(self) -> Gap | None:
         """The gap before the first stamp that is proven to have strayed."""
-        return next(filter(self.newest.is_proven, self.gaps), None)
+        after_end = (gap for gap in self.gaps if gap.beyond > (self.end_stamp or 0))
+        return next((gap for gap in after_end if self.newest.is_proven(gap, self._tick_ns)), None)
 
     @property
     def whole_from(self) -> int:

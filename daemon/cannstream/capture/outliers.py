@@ -13,6 +13,8 @@ import numpy as np
 from cannstream.capture.records import Ints
 
 GAP_NS = 10 * 10**9
+# Threads report out of order by far less. Older records are replayed ones, which prove nothing.
+_DISORDER_NS = 10**9
 # With this many distinct stamps beyond a gap, they are taken for the present.
 MAX_STRAYS = 16
 
@@ -43,6 +45,7 @@ class NewestStamps:
         stamps = sorted({stamp for own in self.highest.values() for stamp in own})[-MAX_STRAYS:]
         return [Gap(before, beyond) for before, beyond in pairwise(stamps) if (beyond - before) * tick_ns > GAP_NS]
 
-    def is_proven(self, gap: Gap) -> bool:
-        """Whether a file went on before the gap after a record beyond it, which any reading of it finds."""
-        return any(self.last_written.get(name, 0) < gap.beyond <= max(own) for name, own in self.highest.items() if own)
+    def is_proven(self, gap: Gap, tick_ns: float) -> bool:
+        """Whether a file went on from where it was, after a record beyond the gap. Any reading of it finds that."""
+        written = ((own, self.last_written.get(name, 0)) for name, own in self.highest.items() if own)
+        return any(own[-1] >= gap.beyond > last >= own[0] - _DISORDER_NS / tick_ns for own, last in written)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sqlite3
 import sys
 from typing import NoReturn
 
@@ -41,6 +42,8 @@ def main() -> NoReturn:
         _fail(error.format_message(), error.exit_code)
     except click.Abort:
         _fail("interrupted")
+    except sqlite3.OperationalError as error:
+        _fail(f"cannot keep events in a temporary file: {error}; see TMPDIR")
     except (CommandError, SinkError, ReadError, BrokerError, OSError) as error:
         _fail(str(error))
     except Exception as error:

@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -76,24 +75,21 @@ def trace(
         raise click.UsageError(f"cannot write {output}: give a file in a folder that exists")
     window = TimeRange(start or 0, length) if start_at is None else TimeRange(start_at, length, absolute=True)
     failure = None
-    try:
-        with closing(EventSelection(window)) as selection:
-            if source != "-" and os.path.isdir(source):
-                search([Path(source)])
-                try:
-                    selection.add_captures(Path(source))
-                except CommandError as error:
-                    log.error("%s", error)
-                    failure = CommandError("the trace lacks what could not be read")
-            else:
-                selection.add_events(source, common.kafka_options(values))
-            if selection.unplaced:
-                log.warning("left out %s with impossible times", counted(selection.unplaced, "event"))
-            begin_ns, number = selection.select()
-            with output.open("wb") as file:
-                write_trace(selection.events(), begin_ns, file)
-    except sqlite3.OperationalError as error:
-        raise CommandError(f"cannot keep events in a temporary file: {error}; see TMPDIR") from None
+    with closing(EventSelection(window)) as selection:
+        if source != "-" and os.path.isdir(source):
+            search([Path(source)])
+            try:
+                selection.add_captures(Path(source))
+            except CommandError as error:
+                log.error("%s", error)
+                failure = CommandError("the trace lacks what could not be read")
+        else:
+            selection.add_events(source, common.kafka_options(values))
+        if selection.unplaced:
+            log.warning("left out %s with impossible times", counted(selection.unplaced, "event"))
+        begin_ns, number = selection.select()
+        with output.open("wb") as file:
+            write_trace(selection.events(), begin_ns, file)
     say(f"wrote {counted(number, 'event')} from {begin_ns} on to {output}; open it at https://ui.perfetto.dev")
     if failure:
         raise failure

@@ -35,14 +35,12 @@ class _Feed:
         for event_type, columns in (need for kind in kinds.values() for need in kind.needs.items()):
             needs.setdefault(event_type, set()).update(columns)
         self.runs, self.host = RangeQueue({"run": needs.pop("run", set())}), RangeQueue(needs)
-        # The position up to which analyzers may go, and the one that the next tick will allow.
-        self.watermark = self.next_watermark = 0
 
     def rewind(self, is_unchanged: Callable[[RestorePoint], bool]) -> None:
         if not is_unchanged(self.runner.at):
             self.runner.rewind(is_unchanged)
             # So that a file that stays late costs one redo a second, and not one at each poll.
-            self.watermark = 0
+            self.host.watermark = self.runs.watermark = 0
 
 
 class Analysis:
@@ -107,8 +105,9 @@ class Analysis:
     def tick(self, watermark: int, devices: Mapping[int, Device], *, at_once: bool = False) -> None:
         """About once a second. Analyzers may go as far as was published at the tick before, or `at_once` at this."""
         for number, feed in self._feeds.items():
-            published = watermark if number is None else devices[number].sent if number in devices else 0
-            feed.watermark, feed.next_watermark = published if at_once else feed.next_watermark, published
+            feed.host.tick(watermark, at_once=at_once)
+            if number is not None and number in devices:
+                feed.runs.tick(devices[number].sent, at_once=at_once)
 
     def advance(
         self, published: Published, devices: Mapping[int, Device], read_host: ReadHost, limit: int
@@ -120,17 +119,17 @@ class Analysis:
             if number is None:
                 # Only a stray record can have taken it past the limit.
                 feed.rewind(lambda point: point.position <= limit)
-                until = min(max(feed.watermark, feed.host.overflow_until), limit)
-                advanced |= yield from self._feed_host(feed, until, read)
-            elif device := devices.get(number):
-                until = min(max(feed.watermark, feed.runs.overflow_until), device.sent)
-                if runner.at.position < until:
-                    runs = yield from feed.runs.take(runner.at.position, until, partial(device.read_again, published))
-                    table, advanced = runs.tables.get("run"), True
-                    stamp = device.last_host_stamp(table, published.snapshot.view.clock) if table else 0
-                    while (yield from self._feed_host(feed, min(stamp, limit), read)):
-                        yield
-                    self._emit(runner.device_runs(table, runs.until, stamp))
+            # A device's analyzers do not wait for its runs, since the profiler may delete the host's slices first.
+            if not any(analyzer.is_full() for analyzer in runner.analyzers):
+                advanced |= yield from self._feed_host(feed, min(feed.host.due_until, limit), read)
+            device = None if number is None else devices.get(number)
+            if device and runner.at.position < (until := min(feed.runs.due_until, device.sent)):
+                runs = yield from feed.runs.take(runner.at.position, until, partial(device.read_again, published))
+                table, advanced = runs.tables.get("run"), True
+                stamp = device.last_host_stamp(table, published.snapshot.view.clock) if table else 0
+                while (yield from self._feed_host(feed, min(stamp, limit), read)):
+                    yield
+                self._emit(runner.device_runs(table, runs.until, stamp))
         return advanced
 
     def prepare_to_finish(self, read_host: ReadHost, limit: int, tick_ns: float) -> Iterator[None]:
@@ -154,14 +153,16 @@ class Analysis:
         facts = CaptureFacts(saved.anchor_ns, device, saved.cores, saved.had_ordinal_ids)
         points = saved.host if device is None else saved.devices.get(device, [])
         runner = AnalyzerRunner(kinds, facts, points, Journal(self._journals and self._journals / name), deleted_until)
-        if saved.from_first_drafts:
+        if saved.from_first_drafts and not any(deleted_until):
+            self._emit([output for analyzer in runner.analyzers for output in analyzer.retractions()])
             runner.restart(facts)
-        self._emit(runner.revisable())
+        # A crash may have left these at another revision, and a new process's metrics need the open findings.
+        self._emit([output for analyzer in runner.analyzers for output in analyzer.revisable()])
         return self._feeds.setdefault(device, _Feed(runner, kinds))
 
     def _feed_host(self, feed: _Feed, until: int, read: ReadAgain) -> Generator[None, None, bool]:
         if feed.runner.at.host_stamp >= until:
             return False
         window = yield from feed.host.take(feed.runner.at.host_stamp, until, read)
-        self._emit(feed.runner.host_events(window.tables, window.until))
+        self._emit(feed.runner.host_events(None if window.is_deleted else window.tables, window.until))
         return True

@@ -15,6 +15,7 @@ from cannstream.associate.view import event_keys
 from cannstream.capture.device_log import streams_and_tasks
 from cannstream.capture.files import CaptureFiles
 from cannstream.capture.folder import Folder
+from cannstream.capture.index import Block
 from cannstream.capture.info import Clock, max_stamp
 from cannstream.capture.losses import Loss, SliceGone, deleted_unsent
 from cannstream.capture.records import LAST_PLACE, LAST_STAMP, NO_ID, SLICE_SHIFT, Ints, Records
@@ -81,10 +82,10 @@ class Device:
         """Tasks or flips from this stamp on are not as they were. Returns whether runs must be sent again."""
         sent = self.sent
         stamp = self.clock.stamp_at(host.at(host_stamp) - self._tolerance_ns(host.at(host_stamp)))
-        if self.sent and stamp <= min(self._seen_until, self.files.newest_stamp):
+        if self.sent and stamp <= self._seen_until:
             for stream in self.files.streams.values():
                 blocks = stream.index.overlapping(stamp, LAST_STAMP, 0, self.sent)
-                self.sent = min([self.sent, *(block.start for block in blocks)])
+                self.sent = min([self.sent, *(block.start for block in blocks if self._reaches(block, stamp))])
         return self.sent < sent
 
     def backlog_bytes(self) -> int:
@@ -102,7 +103,7 @@ class Device:
     def advance(self, published: Published, *, flush: bool) -> Generator[None, None, bool]:
         """Send the next runs whose tasks are published, or with `flush` any. Returns whether there were some."""
         if (stray := self.files.stray and self.files.stray.beyond) != self._stray:
-            self._stray = stray
+            self._stray, self._seen_until = stray, min(self._seen_until, self.files.newest_stamp)
             self._on_sent(self.number, TableRange(0, 0, {}))
         host, start = published.snapshot.view.clock, self.sent
         published_ns = host.at(published.watermark or host.anchor_stamp)
@@ -120,7 +121,7 @@ class Device:
         yield from self._writer.add(table.where(is_new & is_sound))
         yield from self._writer.add(table.where(is_new & ~is_sound), is_stray=True)
         self.sent, self._seen = end, max(self._seen, end)
-        self._seen_until = max(self._seen_until, int(runs.last.max()))
+        self._seen_until = max(self._seen_until, int(runs.last[is_sound].max(initial=0)))
         self._on_sent(self.number, TableRange(start, end, {"run": table.where(is_sound)}))
         return True
 
@@ -138,6 +139,13 @@ class Device:
         """No host event after it can bear on these runs."""
         last_ns = int((runs.numbers("time_ns") + runs.numbers("duration_ns")).max())
         return host.stamp_at(last_ns + self._tolerance_ns(last_ns))
+
+    def _reaches(self, block: Block, stamp: int) -> bool:
+        """Whether it may have runs from this stamp on. Of one with a stray stamp, only the later blocks tell."""
+        if block.last_stamp < (self._stray or LAST_STAMP):
+            return True
+        later = self.files.streams[self._stream_name].index.overlapping(0, stamp, block.end, self.sent)
+        return all(each.last_stamp >= stamp for each in later)
 
     def _tolerance_ns(self, wall_ns: int) -> int:
         return TOLERANCE_NS + int(abs(wall_ns - self.clock.anchor_ns) * _DRIFT)

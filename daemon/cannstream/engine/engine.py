@@ -22,6 +22,7 @@ from cannstream.engine.devices import Devices
 from cannstream.engine.event_writer import Delivery, EventWriter, Observer
 from cannstream.engine.lifecycle import REWRITTEN, CaptureLifecycle
 from cannstream.engine.publisher import Publisher
+from cannstream.engine.range_queue import TableRange
 from cannstream.engine.task_lookup import Published
 from cannstream.metrics.progress import Counters
 from cannstream.state.checkpoint import Checkpoint
@@ -57,6 +58,7 @@ class Engine:
         self.files = self._reader.files
         self.lifecycle = CaptureLifecycle(writer, saved.capture_id, saved.name, dict(saved.announced))
         self._publisher: Publisher | None = None
+        self._end_ns: int | None = None
         # True from a yield before the window takes any memory.
         self.in_large_window = False
 
@@ -119,10 +121,15 @@ class Engine:
     def distrust_what_was_sent(self) -> None:
         """An earlier process may have sent events for all that has been read so far."""
         self._running.unsure_until = max(self.files.newest_stamp, self.watermark)
+        # What that process published is old enough to be analyzed.
+        self._update_analysis()
+        self._analysis.tick(self.watermark, self._devices.found, at_once=True)
 
-    def catch_up(self, clock: Clock) -> Iterator[None]:
-        """Take in what has been read, and revise the events that it changes."""
-        publisher = self._running
+    def catch_up(self, clock: Clock, end_ns: int | None) -> Iterator[None]:
+        """Take in what has been read, and revise the events that it changes. `end_ns` is from the end marker."""
+        publisher, self._end_ns = self._running, end_ns
+        for files, own in ((self.files, clock), *((each.files, each.clock) for each in self._devices.found.values())):
+            files.end_stamp = None if end_ns is None else own.stamp_at(end_ns + GAP_NS)
         self.lifecycle.began(self._info, clock)
         self.report_losses()
         if self.has_news or clock != self.clock:
@@ -157,7 +164,7 @@ class Engine:
         self._update_analysis()
         more = yield from self._devices.advance(published, flush=flush)
         limit = min(self.watermark, self._last_sound_stamp)
-        return (yield from self._analysis.advance(published, devices, publisher.read_again, limit)) or more
+        return (yield from self._analysis.advance(published, devices, self._read_again, limit)) or more
 
     def send_all(self) -> Iterator[None]:
         """Send and analyze all that `catch_up` took in, without waiting for late records."""
@@ -168,7 +175,7 @@ class Engine:
                 yield from self._follow_at_once(flush=False)
         yield from self._follow_at_once(flush=True)
         limit = min(self.watermark, self._last_sound_stamp)
-        yield from self._analysis.prepare_to_finish(self._running.read_again, limit, self._info.tick_ns)
+        yield from self._analysis.prepare_to_finish(self._read_again, limit, self._info.tick_ns)
         yield from self.count_orphans(last)
 
     def count_orphans(self, limit: int) -> Iterator[None]:
@@ -180,9 +187,10 @@ class Engine:
         caught_up = not self.has_news and self.watermark >= self.files.newest_stamp and not self.files.is_waiting
         self._writer.heartbeat(self.clock.at(self.watermark or self.clock.anchor_stamp), quiet_seconds, caught_up)
 
-    def end(self, end_ns: int | None) -> None:
-        """Comes after `send_all`. `end_ns` is from the end marker, if there is one."""
-        self.report_losses(end_ns)
+    def end(self) -> None:
+        """Comes after `send_all`."""
+        end_ns = self._end_ns
+        self.report_losses()
         self._analysis.finish(clean=end_ns is not None)
         last_ns = self.clock.at(min(self.watermark, self._last_sound_stamp) or self.clock.anchor_stamp)
         self.lifecycle.ended(last_ns if end_ns is None else end_ns, clean=end_ns is not None)
@@ -202,7 +210,7 @@ class Engine:
             self.lifecycle.lost(Loss("damaged", REWRITTEN, detail), self.clock)
         return self._sent().rewound(self._info)
 
-    def report_losses(self, end_ns: int | None = None) -> None:
+    def report_losses(self) -> None:
         self._judge_deletions(self.watermark)
         own, devices = take_all(self._reader.losses, self._running.losses), self._devices.found
         for loss in (
@@ -211,12 +219,12 @@ class Engine:
             *(loss for each in devices.values() for loss in each.take_losses()),
         ):
             self.lifecycle.lost(loss, self.clock)
-        self.lifecycle.strays("host", self.files, self.clock, end_ns)
+        self.lifecycle.strays("host", self.files, self.clock)
         for number, problem in self._devices.problems.items():
             loss = Loss("damaged", f"device-{number}", f"Runs of device {number} are left out: {problem}.")
             (self.lifecycle.lost if problem else self.lifecycle.withdraw)(loss, self.clock)
         for number, device in devices.items():
-            self.lifecycle.strays(f"device_{number}", device.files, device.clock, end_ns)
+            self.lifecycle.strays(f"device_{number}", device.files, device.clock)
         self._update_analysis()
 
     @property
@@ -236,6 +244,18 @@ class Engine:
     def _update_analysis(self) -> None:
         deleted_until = max(self._running.deleted_until, self.files.whole_from)
         self._analysis.update(self.clock.anchor_ns, self._devices.found, deleted_until)
+
+    def _read_again(self, types: frozenset[str], after: int, limit: int) -> Generator[None, None, TableRange]:
+        publisher = self._running
+        if after >= publisher.deleted_until:
+            window = yield from publisher.read_again(types, after, limit)
+            # After a restart, only reading tells how much of the index was deleted.
+            self._judge_deletions(self.watermark)
+            if after >= publisher.deleted_until:
+                return window
+        detail = "Slices were deleted before they were analyzed, so steps, findings and collective times lack them."
+        publisher.losses.append(Loss("deleted", "analysis", detail))
+        return TableRange(after, min(limit, publisher.deleted_until), {}, is_deleted=True)
 
     def _follow_at_once(self, *, flush: bool) -> Iterator[None]:
         more = True

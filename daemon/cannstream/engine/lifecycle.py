@@ -10,7 +10,6 @@ from cannstream.analysis.analyzer import AnalyzerOutput, retraction
 from cannstream.capture.files import CaptureFiles
 from cannstream.capture.info import CaptureInfo, Clock
 from cannstream.capture.losses import GONE_BEFORE_ITS_END, Loss
-from cannstream.capture.outliers import GAP_NS
 from cannstream.engine.event_writer import EventWriter
 from cannstream.events.table import Fields, present
 from cannstream.metrics.progress import Counters
@@ -64,13 +63,13 @@ class CaptureLifecycle:
         for old in self._losses()[:-_REMEMBERED_LOSSES]:
             del self.announced[old]
 
-    def strays(self, folder: str, files: CaptureFiles, clock: Clock, end_ns: int | None) -> None:
+    def strays(self, folder: str, files: CaptureFiles, clock: Clock) -> None:
         """Report the stamps that the job went on before, or ended before, until it has caught up with them."""
         loss = Loss("damaged", f"future-{folder}", f"Records in {folder}/data {_STRAYS}")
-        after_end = (gap for gap in files.gaps if end_ns is not None and clock.at(gap.beyond) > end_ns + GAP_NS)
+        after_end = (gap for gap in files.gaps if files.end_stamp is not None and gap.beyond > files.end_stamp)
         if gap := files.stray or next(after_end, None):
             self.lost(replace(loss, stamps=(gap.beyond, files.last_stamp)), clock)
-        elif not files.gaps or end_ns is not None:
+        else:
             self.withdraw(loss, clock)
 
     def withdraw(self, loss: Loss, clock: Clock) -> None:

@@ -120,9 +120,6 @@ class Publisher:
     def read_again(self, types: frozenset[str], after: int, limit: int) -> Generator[None, None, TableRange]:
         """The first window of a range that has been sent."""
         view, counts = self.snapshot.view, Counts()
-        if after < self.deleted_until:
-            detail = "Slices were deleted before they were analyzed, so steps and findings of that time may be missing."
-            self.losses.append(Loss("deleted", "analysis", detail))
         if "hccl_op" in types:
             counts = yield from windows.counts_at(self.snapshot, self._marks, after, self.deleted_until)
         until, tables = windows.first_window(

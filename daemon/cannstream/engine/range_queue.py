@@ -20,6 +20,7 @@ class TableRange(NamedTuple):
     after: int
     until: int
     tables: Mapping[str, Table]
+    is_deleted: bool = False
 
 
 # Works out the first part of a range from the files.
@@ -32,6 +33,11 @@ class RangeQueue:
     def __init__(self, needs: Mapping[str, set[str]]) -> None:
         self.needs = needs
         self._ranges: deque[TableRange] = deque()
+        # The position up to which analyzers may go, and the one that the next tick will allow.
+        self.watermark = self._next_watermark = 0
+
+    def tick(self, published: int, *, at_once: bool) -> None:
+        self.watermark, self._next_watermark = published if at_once else self._next_watermark, published
 
     def add(self, new: TableRange) -> None:
         self.drop(new.after + 1, LAST_STAMP)
@@ -45,9 +51,9 @@ class RangeQueue:
             self._ranges = deque(each for each in self._ranges if each.until < first or each.after >= last)
 
     @property
-    def overflow_until(self) -> int:
-        """What lies before this must be taken now, or the next `add` will drop it."""
-        return self._ranges[len(self._ranges) // 2].until if self._rows() > MAX_QUEUED_ROWS else 0
+    def due_until(self) -> int:
+        """The watermark, or further if the next `add` would drop ranges."""
+        return max(self.watermark, self._ranges[len(self._ranges) // 2].until if self._rows() > MAX_QUEUED_ROWS else 0)
 
     def take(self, after: int, limit: int, read_again: ReadAgain) -> Generator[None, None, TableRange]:
         """As much as is at hand from `after` on, up to the end of the range that holds `limit`."""

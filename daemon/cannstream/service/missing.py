@@ -54,7 +54,7 @@ class MissingCaptures:
                 elif key not in present:
                     # A copy has the same id, and speaks for itself.
                     if saved and saved.capture_id not in present:
-                        self._report_lost(saved)
+                        self._report_lost(key, saved)
                     self._saver.offer(key, None)
 
     def restore(self, key: str, capture_id: str, info: CaptureInfo) -> Checkpoint | None:
@@ -63,14 +63,15 @@ class MissingCaptures:
             return None
         with self._lifecycle(tombstone) as lifecycle:
             lifecycle.withdraw_disappearance(tombstone.reading.clock)
+        self._saver.copy_journals(tombstone_key(capture_id), key)
         # In this order, so that a crash between the two leaves the tombstone, and the retractions are sent again.
         self._saver.offer(key, saved := tombstone.rewound(info))
         self._saver.offer(tombstone_key(capture_id), None)
         return saved
 
-    def _report_lost(self, saved: Checkpoint) -> None:
+    def _report_lost(self, key: str, saved: Checkpoint) -> None:
         if "began" in saved.announced and "ended" not in saved.announced and self._assignment.claim(saved.capture_id):
-            self._saver.save_tombstone(saved)
+            self._saver.save_tombstone(key, saved)
             clock = saved.reading.clock
             with self._lifecycle(saved) as lifecycle:
                 lifecycle.lost(GONE_BEFORE_ITS_END, clock)

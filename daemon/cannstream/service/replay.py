@@ -89,7 +89,7 @@ def replay_capture(location: Location, delivery: Delivery, counters: Counters) -
         info, labels = identified(location, info, delivery.options)
         first = replace(Checkpoint.first(location.name, info, clock), labels=labels)
         with host.enter("data") as data, closing(Engine(data, info, delivery, first, window_scale=2)) as engine:
-            for steps in (engine.start(), engine.read(0, finished=True), engine.catch_up(clock)):
+            for steps in (engine.start(), engine.read(0, finished=True), engine.catch_up(clock, read_end_ns(host))):
                 yield from (0.0 for _ in steps)
             size, done, watermark = engine.backlog_bytes() or 1, 0.0, 0
             for _ in engine.send_all():
@@ -97,7 +97,7 @@ def replay_capture(location: Location, delivery: Delivery, counters: Counters) -
                     done, watermark = 1 - engine.backlog_bytes() / size, engine.watermark
                     counters.take(engine.take_counters())
                 yield done
-            engine.end(read_end_ns(host))
+            engine.end()
             counters.take(engine.take_counters())
             yield 1.0
 

@@ -167,7 +167,7 @@ class Session:
         if had_news and self._end_ns is None:
             engine.lifecycle.withdraw_end(self._clock)
         names_before = engine.files.dictionaries.bookmarks.copy()
-        yield from engine.catch_up(self._clock)
+        yield from engine.catch_up(self._clock, self._end_ns)
         more_tasks = yield from self._advance_watermark(now, newest)
         host_is_done = engine.watermark >= newest and self.quiet_seconds > _HOST_QUIET_SECONDS
         more_to_follow = yield from engine.follow_watermark(flush=host_is_done)
@@ -269,11 +269,11 @@ class Session:
         self._reading, self._finished = None, over
         yield from self._read()
         self._finished = False
-        yield from engine.catch_up(self._clock)
+        yield from engine.catch_up(self._clock, self._end_ns)
         yield from engine.send_all()
         self._policy.advanced_to(engine.watermark)
         if over:
-            engine.end(self._end_ns)
+            engine.end()
         if as_of is not None:
             self.suspension = Suspension(as_of, (self._end_ns is not None) if over else None)
 

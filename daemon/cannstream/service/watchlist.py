@@ -158,7 +158,7 @@ class Watchlist:
                 self._close(capture, "waiting", 0)
                 return
             if session.saw_deletion:
-                self._saver.save_tombstone(session.engine.checkpoint())
+                self._saver.save_tombstone(capture.key, session.engine.checkpoint())
             try:
                 work(session)
             except Rewritten as cause:
@@ -167,7 +167,7 @@ class Watchlist:
                 self._close(capture, "waiting", 0.5)
                 return
             if session.stopped and session.saw_deletion:
-                self._saver.save_tombstone(session.engine.checkpoint())
+                self._saver.save_tombstone(capture.key, session.engine.checkpoint())
             if session.stopped:
                 self._checkpoint_and_close(capture)
             elif self._time.monotonic() >= capture.saved_at + CHECKPOINT_SECONDS:

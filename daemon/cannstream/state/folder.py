@@ -74,9 +74,12 @@ class StateFolder:
         self._replace(key + _SUFFIX, data, durable=durable)
         if durable and key.startswith(_TOMBSTONES):
             # Another worker may be removing some, and the next save makes up for it.
-            with suppress(FileNotFoundError), os.scandir(self.path / _TOMBSTONES) as tombstones:
-                for old in sorted(tombstones, key=lambda file: file.stat().st_mtime_ns)[:-MAX_TOMBSTONES]:
-                    Path(old).unlink()
+            with suppress(FileNotFoundError):
+                tombstones = sorted(
+                    self.path.glob(f"{_TOMBSTONES}*{_SUFFIX}"), key=lambda file: file.stat().st_mtime_ns
+                )
+                for old in tombstones[:-MAX_TOMBSTONES]:
+                    self.remove(tombstone_key(old.stem))
 
     def _save_lease(self, lease: int) -> None:
         try:

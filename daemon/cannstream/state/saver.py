@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -44,11 +45,12 @@ class CheckpointSaver:
         oldest = self._pending.get(key, [])[:1]
         self._pending[key] = [*oldest, _Pending(self._sink.sent, checkpoint.dump(saved) if saved else None)]
 
-    def save_tombstone(self, saved: Checkpoint) -> None:
+    def save_tombstone(self, of_key: str, saved: Checkpoint) -> None:
         """It is written at once, so that it is there after any crash that lets the news of the loss out."""
         key, tombstone = tombstone_key(saved.capture_id), replace(saved, reading=Reading(saved.reading.clock))
         # The offer syncs it, or reports why it cannot be written.
         self.offer(key, tombstone)
+        self.copy_journals(of_key, key)
         with suppress(OSError):
             self._state.save(key, checkpoint.dump(tombstone), durable=False)
 
@@ -67,6 +69,10 @@ class CheckpointSaver:
 
     def journals(self, key: str) -> Path:
         return self._state.journals(key)
+
+    def copy_journals(self, key: str, to_key: str) -> None:
+        with suppress(OSError):
+            shutil.copytree(self.journals(key), self.journals(to_key), dirs_exist_ok=True)
 
     def was_finished(self, key: str) -> bool:
         """By the file alone, which may be another worker's. What is wrong with it is for `latest` to report."""

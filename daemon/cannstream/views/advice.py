@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import shutil
-import sqlite3
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,7 +12,6 @@ from pathlib import Path
 import msgspec
 
 from cannstream.engine.options import EventOptions
-from cannstream.errors import CommandError
 from cannstream.events.encoding import ENCODINGS
 from cannstream.events.table import Fields
 from cannstream.events.text import printable
@@ -25,7 +23,7 @@ from cannstream.graphs.profile import TYPES, Profile
 from cannstream.graphs.reading import read_dump
 from cannstream.graphs.report import report
 from cannstream.metrics.progress import Counters
-from cannstream.reader.source import ReadError, read
+from cannstream.reader.source import read
 from cannstream.service.replay import search, send, unless_stalled
 from cannstream.sinks.base import Chunk, ImmediateSink, PipeClosed, Sink, SinkError
 
@@ -43,15 +41,10 @@ def read_profile(path: Path) -> tuple[Profile, list[str]]:
         options = EventOptions(types=(*TYPES, "capture"))
         sink = ImmediateSink(_ProfileLoader(profile).take)
         return profile, failures + asyncio.run(send(locations, options, sink, Counters(), lambda done: None))
-    try:
-        # Held back, since a file with no events at all needs only one line.
-        with warnings.catch_warnings(record=True) as skipped:
-            for event in read(path, settled=True):
-                profile.add(event)
-    except ReadError as error:
-        raise CommandError(str(error)) from None
-    except sqlite3.OperationalError as error:
-        raise CommandError(f"cannot keep events in a temporary file: {error}; see TMPDIR") from None
+    # Held back, since a file with no events at all needs only one line.
+    with warnings.catch_warnings(record=True) as skipped:
+        for event in read(path, settled=True):
+            profile.add(event)
     for each in skipped:
         log.warning("%s", each.message)
     return profile, []
