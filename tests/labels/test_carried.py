@@ -6,8 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+from prometheus_client import generate_latest
 
-from cannstream.capture.path_pattern import PathPattern
+from cannstream.capture.labels import PathPattern
 from cannstream.demo import records as r
 from cannstream.demo.writer import CaptureWriter, Origin, Process
 from cannstream.engine.options import EventOptions
@@ -77,7 +78,11 @@ def test_the_operators_job_id_stands_and_makes_no_series_twice():
     for metrics, labels in ((shared, {}), (own, {"job_id": "7"})):
         for job in "ab":
             metrics.open_capture(job, "PROF", labels | {"job": job})
-        lags = [sample.labels for sample in samples(metrics.render()) if sample.name == "cannstream_lag_seconds"]
+        lags = [
+            sample.labels
+            for sample in samples(generate_latest(metrics.registry))
+            if sample.name == "cannstream_lag_seconds"
+        ]
         assert lags == [{"capture": "PROF", "job_id": "7"}]
 
 

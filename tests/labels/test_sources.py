@@ -8,8 +8,7 @@ import pytest
 
 from cannstream.capture.discovery import Location
 from cannstream.capture.info import read_info
-from cannstream.capture.labels_file import MAX_FILE_BYTES, NAME
-from cannstream.capture.path_pattern import PathPattern
+from cannstream.capture.labels import MAX_FILE_BYTES, NAME, PathPattern
 from cannstream.demo.writer import CaptureWriter
 from cannstream.engine.options import EventOptions
 from cannstream.events.types import WELL_KNOWN

@@ -2,6 +2,7 @@ import random
 
 import numpy as np
 import pytest
+from prometheus_client import generate_latest
 
 from cannstream.metrics import devices
 from cannstream.metrics.devices import Cover
@@ -23,7 +24,9 @@ def metrics():
 
 def figures(metrics, *rows):
     metrics.open_capture("id", "job").observe(runs(*((begin * S, end * S, task) for begin, end, task in rows)))
-    return [series(metrics.render(), f"device_{name}_seconds_total", "device")["0"] for name in FIGURES]
+    return [
+        series(generate_latest(metrics.registry), f"device_{name}_seconds_total", "device")["0"] for name in FIGURES
+    ]
 
 
 def test_streams_overlap_and_waits_and_placeholders_are_no_work(metrics):
@@ -36,7 +39,7 @@ def test_streams_overlap_and_waits_and_placeholders_are_no_work(metrics):
         (13, 20, {"kind": "host", "task_type": "FFTS_PLUS", "covers_contexts": 1}),
         (10, 30, {"kind": "host", "task_type": "EVENT_WAIT"}),
     ) == [20, 7, 13, 6, 4]
-    by_operator = series(metrics.render(), "device_seconds_total", "kind", "op_type")
+    by_operator = series(generate_latest(metrics.registry), "device_seconds_total", "kind", "op_type")
     assert by_operator == {("compute", "Add"): 7, ("hccl", "unknown"): 4}
 
 
@@ -73,6 +76,6 @@ def test_steps_are_counted_and_findings_while_they_are_open(metrics):
         capture.observe_output(
             "finding", name, {"rule": "r", "state": state, "evidence": {"op_type": name}}, is_revision=False
         )
-    buckets = series(metrics.render(), "step_seconds_bucket", "le")
+    buckets = series(generate_latest(metrics.registry), "step_seconds_bucket", "le")
     assert (buckets["0.2"], buckets["0.3"], buckets["+Inf"]) == (0, 1, 1)
-    assert series(metrics.render(), "findings", "rule") == {"r": 2}
+    assert series(generate_latest(metrics.registry), "findings", "rule") == {"r": 2}

@@ -9,6 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+from prometheus_client import generate_latest
 
 from cannstream.metrics.catalog import CATALOG, check_label_name
 from cannstream.metrics.health import Health
@@ -30,7 +31,7 @@ def scrape_of(*tables):
     metrics = Metrics(Counters(), SinkStats(), {})
     for table in tables:
         metrics.open_capture("id", "job").observe(table)
-    return metrics.render()
+    return generate_latest(metrics.registry)
 
 
 def assert_no_duplicates(scrape):
@@ -125,31 +126,31 @@ def test_captures_with_one_name_are_summed_and_expire_together(metrics):
     for capture, lag, size in ((first, 2.5, 100), (second, 1.0, 20)):
         capture.observe(tasks(kernel()))
         capture.backlog.lag_seconds, capture.backlog.bytes = lag, size
-    scrape = metrics.render()
+    scrape = generate_latest(metrics.registry)
     assert_no_duplicates(scrape)
     assert [value(scrape, name) for name in ("tasks_total", "lag_seconds", "backlog_bytes")] == [2, 2.5, 120]
 
     metrics.expire("a")
-    scrape = metrics.render()
+    scrape = generate_latest(metrics.registry)
     # A counter that fell would look to Prometheus like a restart.
     assert [value(scrape, name) for name in ("tasks_total", "lag_seconds", "backlog_bytes")] == [2, 1.0, 20]
 
     metrics.expire("b")
     metrics.expire("b")
-    assert b'capture="' not in metrics.render()
+    assert b'capture="' not in generate_latest(metrics.registry)
 
 
 def test_captures_past_the_limit_share_series_until_there_is_room(metrics):
     captures = [metrics.open_capture(f"id{n}", f"job{n}") for n in range(MAX_CAPTURES + 3)]
     for capture in captures:
         capture.observe(tasks(kernel()))
-    counts = series(metrics.render(), "tasks_total", "capture")
+    counts = series(generate_latest(metrics.registry), "tasks_total", "capture")
     assert (len(counts), counts["other"]) == (MAX_CAPTURES + 1, 3)
 
     metrics.expire("id0")
     for capture in captures[MAX_CAPTURES:]:
         capture.observe(tasks(kernel()))
-    counts = series(metrics.render(), "tasks_total", "capture")
+    counts = series(generate_latest(metrics.registry), "tasks_total", "capture")
     assert (len(counts), counts[f"job{MAX_CAPTURES}"], counts["other"]) == (MAX_CAPTURES + 1, 1, 5)
 
 
@@ -166,12 +167,12 @@ def test_any_order_of_opening_and_expiring_stays_bounded_and_leaves_nothing(metr
             metrics.expire(capture_id)
             live.discard(capture_id)
         if step % 200 == 0:
-            backlogs = series(metrics.render(), "backlog_bytes", "capture")
+            backlogs = series(generate_latest(metrics.registry), "backlog_bytes", "capture")
             assert len(backlogs) <= MAX_CAPTURES + 1
             assert sum(backlogs.values()) == len(live)
     for capture_id in live:
         metrics.expire(capture_id)
-    assert b'capture="' not in metrics.render()
+    assert b'capture="' not in generate_latest(metrics.registry)
 
 
 def test_every_figure_of_the_pipeline_and_the_sink_is_exported():
@@ -191,20 +192,24 @@ def test_every_figure_of_the_pipeline_and_the_sink_is_exported():
                 keyed = isinstance(getattr(figures, field.name), Counter)
                 setattr(figures, field.name, Counter(key=number) if keyed else number)
                 name = prefix + field.name
-                assert value(metrics.render(), expected.get(name, f"{name}_total")) == number
-    assert value(metrics.render(), "sink_up") == 1
+                assert value(generate_latest(metrics.registry), expected.get(name, f"{name}_total")) == number
+    assert value(generate_latest(metrics.registry), "sink_up") == 1
     sink.problem = "no broker"
-    assert value(metrics.render(), "sink_up") == 0
+    assert value(generate_latest(metrics.registry), "sink_up") == 0
 
 
 def test_losses_start_at_zero_so_that_the_first_is_seen(metrics):
-    assert series(metrics.render(), "losses_total", "reason") == {"deleted": 0, "damaged": 0, "limit": 0}
+    assert series(generate_latest(metrics.registry), "losses_total", "reason") == {
+        "deleted": 0,
+        "damaged": 0,
+        "limit": 0,
+    }
 
 
 def test_publish_latency(metrics):
     for seconds in (0.004, 0.25, 100):
         metrics.observe_publish(seconds)
-    scrape = metrics.render()
+    scrape = generate_latest(metrics.registry)
     buckets = series(scrape, "publish_latency_seconds_bucket", "le")
     assert [buckets[le] for le in ("0.0025", "0.005", "0.1", "0.25", "60.0", "+Inf")] == [0, 1, 1, 2, 2, 3]
     assert value(scrape, "publish_latency_seconds_sum") == pytest.approx(100.254)
@@ -238,7 +243,7 @@ def test_scrapes_from_another_thread_see_whole_tables():
     thread = threading.Thread(target=pipeline)
     thread.start()
     try:
-        scrapes = [metrics.render() for _ in range(40)]
+        scrapes = [generate_latest(metrics.registry) for _ in range(40)]
     finally:
         stop.set()
         thread.join()
@@ -263,7 +268,7 @@ def full_scrape():
     capture.observe_output("step", "a", {"duration_ns": 5}, is_revision=False)
     capture.observe_output("finding", "b", {"rule": "idle_device", "state": "open"}, is_revision=False)
     metrics.observe_publish(0.1)
-    return metrics.render()
+    return generate_latest(metrics.registry)
 
 
 def test_names_stay_text_and_every_series_has_the_operators_labels(full_scrape):

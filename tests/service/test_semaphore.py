@@ -10,8 +10,7 @@ from cannstream.engine.options import EventOptions
 from cannstream.metrics.progress import Counters
 from cannstream.metrics.registry import Metrics
 from cannstream.service.options import DaemonOptions
-from cannstream.service.semaphore import PLACES, FairSemaphore
-from cannstream.service.session import Session
+from cannstream.service.session import PLACES, FairSemaphore, Session
 from cannstream.sinks.base import SinkStats
 from cannstream.state.checkpoint import Checkpoint
 from cannstream.state.revisions import Revisions
@@ -40,7 +39,9 @@ def session(folder, name, delivery, semaphore):
     with Location(folder, (name,)).open_host() as host:
         info = read_info(host)
         saved, options = Checkpoint.first(name, info, read_clock(host, info)), DaemonOptions((folder,), folder)
-        opened = Session(host, info, saved, delivery, metrics, options, semaphore, SYSTEM_TIME)
+        opened = Session(
+            host, info, saved, delivery, metrics, options, semaphore, SYSTEM_TIME, folder / f"{name}.journals"
+        )
     opened.draining = True
     return opened
 

@@ -169,6 +169,6 @@ class ManualDaemon:
 
     def metric(self, name, **labels):
         """The sum of the series of `cannstream_<name>` that have these labels."""
-        scraped = (sample for daemon in self.daemons for sample in samples(daemon.metrics.render()))
+        scraped = (sample for daemon in self.daemons for sample in samples(generate_latest(daemon.metrics.registry)))
         named = (sample for sample in scraped if sample.name == f"cannstream_{name}")
         return sum(sample.value for sample in named if labels.items() <= sample.labels.items())

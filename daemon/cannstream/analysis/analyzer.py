@@ -4,11 +4,19 @@ An analyzer sees each event once, in order, and never a revision. When a late re
 built again from an earlier state. What it emits must not depend on how its input was cut into tables.
 """
 
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from itertools import pairwise
+from typing import Any, ClassVar, NamedTuple
 
-from cannstream.events.table import Fields, Table
+import numpy as np
+from msgspec import msgpack
+
+from cannstream.events.table import Fields, Ints, Table
+
+# Rules are judged at the ends of fixed periods of the capture's own time, so that no cut between tables matters.
+PERIOD_NS = 2_000_000_000
 
 
 class AnalyzerOutput(NamedTuple):
@@ -46,9 +54,13 @@ class Analyzer:
     needs: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     # It is not run if nothing wants this event type.
     emits = ""
+    # All that it remembers. It must stay small, and later releases must read it.
+    _state: Any
+    _state_type: ClassVar[type]
 
     def __init__(self, facts: CaptureFacts, saved: bytes | None) -> None:
         self.facts = facts
+        self._state = msgpack.decode(zlib.decompress(saved), type=self._state_type) if saved else self._state_type()
 
     def host_events(self, tables: Mapping[str, Table]) -> Iterable[AnalyzerOutput]:
         """The next range of time, by type. Rows are in order of time; `api` rows, of their ends."""
@@ -79,5 +91,15 @@ class Analyzer:
         return [retraction(each.type, each.suffix, each.fields["time_ns"]) for each in self.revisable()]
 
     def state(self) -> bytes:
-        """Small and bounded. Later releases must read it."""
-        return b""
+        return zlib.compress(msgpack.encode(self._state), 1)
+
+
+def by_period(times: Ints) -> Iterator[tuple[int, slice]]:
+    """The rows of each period. `times` are in order."""
+    if times[0] // PERIOD_NS == times[-1] // PERIOD_NS:
+        yield int(times[0]) // PERIOD_NS, slice(None)
+        return
+    periods = np.maximum.accumulate(times // PERIOD_NS)
+    cuts = [0, *(np.flatnonzero(np.diff(periods)) + 1).tolist(), len(times)]
+    for first, end in pairwise(cuts):
+        yield int(periods[first]), slice(first, end)

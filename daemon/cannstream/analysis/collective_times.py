@@ -1,15 +1,14 @@
 """How long each collective took on the device, from its first task's start to its last one's end."""
 
-import zlib
 from collections.abc import Iterable, Mapping
 from typing import ClassVar
 
 import numpy as np
-from msgspec import Struct, msgpack
+from msgspec import Struct
 from numpy.typing import NDArray
 
-from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts
-from cannstream.events.table import EventTemplate, Table
+from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput
+from cannstream.events.table import EventTemplate, Ints, Table
 
 # Launches that await their runs: at any time, and for long: far ahead of the device, or passed by.
 MOST_PENDING, MOST_KEPT = 1 << 17, 4096
@@ -24,6 +23,10 @@ class _TimesState(Struct):
     groups: list[str] = []
     pending: bytes = b""
 
+    def columns(self) -> Ints:
+        """One for each launch, in order of time."""
+        return np.frombuffer(self.pending, "<i8").reshape(_WIDTH, -1).astype(np.int64)
+
 
 class CollectiveTimes(Analyzer):
     """Emits `hccl_run` for a collective once the next of its group has a run, or the capture has ended cleanly."""
@@ -33,23 +36,15 @@ class CollectiveTimes(Analyzer):
         "run": ("time_ns", "duration_ns", "task_time_ns", "task_thread"),
     }
     emits = "hccl_run"
-
-    def __init__(self, facts: CaptureFacts, saved: bytes | None) -> None:
-        super().__init__(facts, saved)
-        state = msgpack.decode(zlib.decompress(saved), type=_TimesState) if saved else _TimesState()
-        self._groups = state.groups
-        # A column for each launch, in order of time.
-        self._pending = np.frombuffer(state.pending, "<i8").reshape(_WIDTH, -1).astype(np.int64)
-
-    def state(self) -> bytes:
-        return zlib.compress(msgpack.encode(_TimesState(self._groups, self._pending.astype("<i8").tobytes())), 1)
+    _state: _TimesState
+    _state_type = _TimesState
 
     def host_events(self, tables: Mapping[str, Table]) -> Iterable[AnalyzerOutput]:
         if not (table := tables.get("hccl_op")):
             return ()
-        pending = self._pending
+        pending = self._state.columns()
         in_use, pending[_GROUP] = np.unique(pending[_GROUP], return_inverse=True)
-        numbers = {self._groups[old]: new for new, old in enumerate(in_use.tolist())}
+        numbers = {self._state.groups[old]: new for new, old in enumerate(in_use.tolist())}
 
         def group_number(template: EventTemplate) -> int:
             fields = template.fields
@@ -64,12 +59,12 @@ class CollectiveTimes(Analyzer):
             new[row] = table.numbers(name)
         new[_BEGIN] = _NEVER
         pending = np.hstack([pending, new[:, new[_GROUP] >= 0]])
-        self._groups = list(numbers)
-        self._pending = pending[:, np.argsort(pending[_LAUNCH], kind="stable")[-MOST_PENDING:]]
+        self._state.groups = list(numbers)
+        self._state.pending = pending[:, np.argsort(pending[_LAUNCH], kind="stable")[-MOST_PENDING:]].tobytes()
         return ()
 
     def device_runs(self, table: Table) -> Iterable[AnalyzerOutput]:
-        pending = self._pending
+        pending = self._state.columns()
         if not pending.size:
             return ()
         submitted, threads = table.measures["task_time_ns"], table.measures["task_thread"]
@@ -89,24 +84,25 @@ class CollectiveTimes(Analyzer):
         np.minimum.at(pending[_BEGIN], launches, begins)
         np.maximum.at(pending[_END], launches, begins + table.numbers("duration_ns")[rows])
         pending[_DEVICE, launches] = self.facts.device or 0
-        begun, latest = np.flatnonzero(pending[_END]), np.full(len(self._groups), -1)
+        begun, latest = np.flatnonzero(pending[_END]), np.full(len(self._state.groups), -1)
         np.maximum.at(latest, pending[_GROUP, begun], begun)
         is_over = np.arange(pending.shape[1]) < latest[pending[_GROUP]]
         passed = ~is_over & (pending[_END] == 0) & (pending[_LAUNCH] < submitted.max())
         is_over[np.flatnonzero(passed)[:-MOST_KEPT]] = True
-        return self._settle(is_over)
+        return self._settle(pending, is_over)
 
     def is_full(self) -> bool:
-        return self._pending.size >= _WIDTH * MOST_KEPT
+        return len(self._state.pending) >= 8 * _WIDTH * MOST_KEPT
 
     def finish(self, *, clean: bool) -> Iterable[AnalyzerOutput]:
-        return self._settle(self._pending[_END] > 0) if clean else ()
+        pending = self._state.columns()
+        return self._settle(pending, pending[_END] > 0) if clean else ()
 
-    def _settle(self, is_over: NDArray[np.bool_]) -> list[AnalyzerOutput]:
-        over, self._pending = self._pending[:, is_over], self._pending[:, ~is_over]
+    def _settle(self, pending: Ints, is_over: NDArray[np.bool_]) -> list[AnalyzerOutput]:
+        over, self._state.pending = pending[:, is_over], pending[:, ~is_over].tobytes()
         outputs = []
         for launch, _, thread, group, seq, device, begin, end in over[:, over[_END] > 0].T.tolist():
             times = {"time_ns": begin, "duration_ns": end - begin, "launch_ns": launch}
-            fields = times | {"group": self._groups[group], "seq": seq, "device_id": device}
+            fields = times | {"group": self._state.groups[group], "seq": seq, "device_id": device}
             outputs.append(AnalyzerOutput("hccl_run", f"hccl-run-{thread:x}-{launch:x}", fields))
         return outputs

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 import numpy as np
-from msgspec import Struct, field, msgpack
+from msgspec import Struct, field
 
 from cannstream.analysis import rules
-from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts
-from cannstream.analysis.periods import PERIOD_NS, by_period
+from cannstream.analysis.analyzer import PERIOD_NS, Analyzer, AnalyzerOutput, by_period
 from cannstream.analysis.rules import Count, Key
 from cannstream.analysis.tracker import FindingTracker
 from cannstream.events.table import Choice, Ints, Table
@@ -35,13 +34,8 @@ class HostRules(Analyzer):
 
     needs: ClassVar = {"task": ("time_ns", "hccl"), "api": ("time_ns", "end_ns")}
     emits = "finding"
-
-    def __init__(self, facts: CaptureFacts, saved: bytes | None) -> None:
-        super().__init__(facts, saved)
-        self._state = msgpack.decode(saved, type=_RulesState) if saved else _RulesState()
-
-    def state(self) -> bytes:
-        return msgpack.encode(self._state)
+    _state: _RulesState
+    _state_type = _RulesState
 
     def host_events(self, tables: Mapping[str, Table]) -> Iterator[AnalyzerOutput]:
         state = self._state
@@ -72,11 +66,8 @@ class HostRules(Analyzer):
             return
         state = self._state
         state.first_ns, state.last_ns = state.first_ns or int(times[0]), max(state.last_ns, int(times[-1]))
-        templates = templates.compact()
         self._add(templates.classified(rules.classify_task), times)
-        has_hccl = np.array(["hccl" in template.fields for template in templates.values])
-        if has_hccl.any():
-            rows = np.flatnonzero(has_hccl[templates.index])
+        if len(rows := np.flatnonzero(templates.mapped(lambda template: "hccl" in template.fields))):
             self._add(table.shared("hccl")[rows].classified(rules.classify_transfer), times[rows])
 
     def _add(self, column: Choice[rules.Classes], times: Ints, ns: Ints | None = None) -> None:
@@ -121,7 +112,4 @@ def _times(table: Table) -> Ints:
 
 def _acl_calls(calls: Table | None) -> Table | None:
     """Whether other levels are there depends on `--types`, and a violation must not."""
-    if calls is None:
-        return None
-    is_acl = np.array([template.fields["level"] == "acl" for template in calls.templates.values])
-    return calls if is_acl.all() else calls[is_acl[calls.templates.index]]
+    return calls and calls.where(calls.templates.mapped(lambda template: template.fields["level"] == "acl"))

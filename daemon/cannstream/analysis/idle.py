@@ -4,17 +4,14 @@ Such time is summed in bins of a millisecond, which keeps the state small howeve
 judged one period late, since a run is reported only when it ends and may cover what looked like a gap.
 """
 
-import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 import numpy as np
-from msgspec import Struct, field, msgpack
+from msgspec import Struct, field
 
-from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts
-from cannstream.analysis.host_calls import HostCalls
-from cannstream.analysis.periods import PERIOD_NS, by_period
+from cannstream.analysis.analyzer import PERIOD_NS, Analyzer, AnalyzerOutput, by_period
 from cannstream.analysis.tracker import FindingTracker
 from cannstream.events.roles import Role, roles
 from cannstream.events.table import Fields, Ints, Table
@@ -30,6 +27,78 @@ ADVICE = (
     "If the calls in the evidence fill the gaps, make fewer or cheaper ones: fuse operators, use graphs or larger "
     "batches. If they do not, the time goes to the job's own code: look at data loading, Python and CPU contention."
 )
+
+
+# Calls this long are kept one by one. Shorter ones are only summed.
+LONG_NS = 1_000_000
+MAX_LONG_CALLS = 256
+MAX_NAMES = 128
+MAX_NAME = 128
+MAX_PERIODS = 4096
+
+
+class _Calls(Struct, array_like=True):
+    """Those that returned in one period."""
+
+    short_ns: dict[str, int] = {}
+    # The length, beginning and name of each.
+    long: list[tuple[int, int, str]] = []
+
+
+class HostCalls(Struct):
+    """Tells how much of a period's idle time each call took: long calls exactly, and short ones by their share."""
+
+    periods: dict[int, _Calls] = {}
+
+    def add(self, table: Table) -> None:
+        templates = table.templates.compact()
+        names = [
+            template.fields.get("name", "")[:MAX_NAME] if template.fields["level"] == "acl" else ""
+            for template in templates.values
+        ]
+        begins, ends = table.numbers("time_ns"), table.numbers("end_ns")
+        for period, part in by_period(ends):
+            index, lengths = templates.index[part], np.maximum(ends[part] - begins[part], 0)
+            is_long = lengths >= LONG_NS
+            sums = np.bincount(index, np.where(is_long, 0, lengths), len(names)).tolist()
+            short = [(name, int(total)) for name, total in zip(names, sums, strict=True) if name and total]
+            rows = np.flatnonzero(is_long)
+            found = zip(lengths[rows].tolist(), begins[part][rows].tolist(), index[rows].tolist(), strict=True)
+            long = [(length, begin, names[at]) for length, begin, at in found if names[at]]
+            if short or long:
+                self._add(period, short, long)
+
+    def _add(self, period: int, short: list[tuple[str, int]], long: list[tuple[int, int, str]]) -> None:
+        calls = self.periods.setdefault(period, _Calls())
+        for name, total in short:
+            calls.short_ns[name] = calls.short_ns.get(name, 0) + total
+        if len(calls.short_ns) > MAX_NAMES:
+            calls.short_ns = dict(sorted(calls.short_ns.items())[:MAX_NAMES])
+        if long:
+            calls.long = sorted([*calls.long, *long])[-MAX_LONG_CALLS:]
+        if len(self.periods) > MAX_PERIODS:
+            del self.periods[min(self.periods)]
+
+    def keep(self, period: int, latest: int) -> None:
+        """Forget all but the periods around `period`, and those from the one before `latest` on."""
+        self.periods = {n: calls for n, calls in self.periods.items() if abs(n - period) <= 1 or n >= latest - 1}
+
+    def within(self, period: int, idle: Ints, observed_ns: int) -> dict[str, int]:
+        """Each call's time in a period's gaps, given the idle time in each of its equal bins."""
+        edges, so_far = np.linspace(0, PERIOD_NS, len(idle) + 1), np.concatenate([[0], np.cumsum(idle)])
+        spent: Counter[str] = Counter()
+        for name, total in self.periods.get(period, _Calls()).short_ns.items():
+            # A short wait for the device lies in its busy time, by its nature.
+            if "Synchronize" not in name:
+                spent[name] = min(total, observed_ns) * int(so_far[-1]) // observed_ns
+        long = [call for number in (period, period + 1) for call in self.periods.get(number, _Calls()).long]
+        if long:
+            lengths, begins, names = zip(*long, strict=True)
+            starts = np.array(begins) - period * PERIOD_NS
+            overlaps = np.interp(starts + lengths, edges, so_far) - np.interp(starts, edges, so_far)
+            for name, overlap in zip(names, overlaps.tolist(), strict=True):
+                spent[name] += round(overlap)
+        return dict(+spent)
 
 
 class _Period(Struct, array_like=True):
@@ -73,14 +142,8 @@ class IdleDevice(Analyzer):
         "api": ("time_ns", "end_ns"),
     }
     emits = "finding"
-
-    def __init__(self, facts: CaptureFacts, saved: bytes | None) -> None:
-        super().__init__(facts, saved)
-        self._number = facts.device or 0
-        self._state = msgpack.decode(zlib.decompress(saved), type=_IdleState) if saved else _IdleState()
-
-    def state(self) -> bytes:
-        return zlib.compress(msgpack.encode(self._state), 1)
+    _state: _IdleState
+    _state_type = _IdleState
 
     def host_events(self, tables: Mapping[str, Table]) -> list[AnalyzerOutput]:
         if calls := tables.get("api"):
@@ -88,13 +151,13 @@ class IdleDevice(Analyzer):
         return []
 
     def device_runs(self, table: Table) -> Iterator[AnalyzerOutput]:
-        devices, begins = self._state.devices, table.numbers("time_ns")
+        number, devices, begins = self.facts.device or 0, self._state.devices, table.numbers("time_ns")
         ends = begins + table.numbers("duration_ns")
         latest = int(ends[-1]) // PERIOD_NS
         if len(rows := np.flatnonzero(roles(table) != int(Role.NOTHING))):
             begins, ends, submitted = begins[rows], ends[rows], table.measures["task_time_ns"][rows]
             first = _Device(int(begins[0]), int(begins[0]), int(ends[0]) // PERIOD_NS)
-            device = devices.setdefault(self._number, first)
+            device = devices.setdefault(number, first)
             ends = np.maximum.accumulate(np.maximum(ends, device.last_ns))
             for period, part in by_period(ends):
                 for _ in range(min(period - device.period, 2)):
@@ -102,16 +165,16 @@ class IdleDevice(Analyzer):
                     yield from self._judge(device, final=False)
                 device.period = period
                 _add(device, begins[part], ends[part], submitted[part])
-        self._state.calls.keep(devices[self._number].period if self._number in devices else latest, latest)
+        self._state.calls.keep(devices[number].period if number in devices else latest, latest)
 
     def is_full(self) -> bool:
         return len(self._state.calls.periods) >= MAX_PERIODS_AHEAD
 
     def revisable(self) -> list[AnalyzerOutput]:
-        return [each for each in self._state.tracker.latest() if each.fields["device_id"] == self._number]
+        return [each for each in self._state.tracker.latest() if each.fields["device_id"] == self.facts.device]
 
     def finish(self, *, clean: bool) -> Iterator[AnalyzerOutput]:
-        if device := self._state.devices.get(self._number):
+        if device := self._state.devices.get(self.facts.device or 0):
             self._close_period(device)
             self._close_period(device)
             yield from self._judge(device, final=True)
@@ -127,7 +190,7 @@ class IdleDevice(Analyzer):
         device.period += 1
 
     def _judge(self, device: _Device, *, final: bool) -> Iterator[AnalyzerOutput]:
-        number = self._number
+        number = self.facts.device
         tracker, suffix, periods = self._state.tracker, f"idle_device-{number}", device.judged
         observed = sum(period.end_ns - period.begin_ns for period in periods)
         if observed < MIN_OBSERVED_NS or sum(period.runs for period in periods) < MIN_RUNS:

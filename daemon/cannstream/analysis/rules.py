@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from cannstream.analysis.periods import PERIOD_NS
+from cannstream.analysis.analyzer import PERIOD_NS
 from cannstream.events.table import EventTemplate, Fields, SharedValue, memoized, present
 
 ALIGNMENT = 512

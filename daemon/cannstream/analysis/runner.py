@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts, retraction
 from cannstream.events.table import Table
+from cannstream.metrics.progress import Counters
 from cannstream.state.checkpoint import RestorePoint
 from cannstream.state.journal import Journal
 
@@ -34,14 +35,10 @@ class AnalyzerRunner:
         self._kinds, self.facts, self._journal, self.deleted_until = dict(kinds), facts, journal, deleted_until
         self._points = [_BEGINNING, *saved]
         self._analyzers: dict[str, Analyzer] = {}
-        self._failures = 0
+        self.counters = Counters()
         # Events before this position were sent once, though the journal does not list them.
         self._forgotten_until = 0 if journal.read()[0] else self._points[-1].position
         self._restore([*filter(self._can_redo, self._points[:-1]), self._points[-1]])
-
-    def take_failures(self) -> int:
-        failures, self._failures = self._failures, 0
-        return failures
 
     @property
     def analyzers(self) -> Iterable[Analyzer]:
@@ -123,7 +120,7 @@ class AnalyzerRunner:
             except Exception:
                 # A fault in one analysis must not cost the capture its other events.
                 log.exception("the %s analysis has failed, and is off for one capture", name)
-                self._failures += 1
+                self.counters.capture_errors += 1
                 del self._analyzers[name], self._kinds[name]
         self._journal.add(self.at.position, to.position, [(o.suffix, o.type, o.fields["time_ns"]) for o in outputs])
         self._may_retract &= self._can_redo(self.at)

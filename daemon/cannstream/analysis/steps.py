@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import ClassVar
 
 import numpy as np
-from msgspec import Struct, field, msgpack
+from msgspec import Struct, field
 
-from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts, retraction
+from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, retraction
 from cannstream.analysis.pattern import NoPattern, Pattern, Step
 from cannstream.events.table import EventTemplate, Ints, Table, memoized, present
 
@@ -60,13 +60,8 @@ class Steps(Analyzer):
 
     needs: ClassVar = {"task": ("time_ns", "request_id")}
     emits = "step"
-
-    def __init__(self, facts: CaptureFacts, saved: bytes | None) -> None:
-        super().__init__(facts, saved)
-        self._state = msgpack.decode(zlib.decompress(saved), type=_StepsState) if saved else _StepsState()
-
-    def state(self) -> bytes:
-        return zlib.compress(msgpack.encode(self._state), 1)
+    _state: _StepsState
+    _state_type = _StepsState
 
     def host_events(self, tables: Mapping[str, Table]) -> Iterator[AnalyzerOutput]:
         if not (tasks := tables.get("task")):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from cannstream.capture.path_pattern import PathPattern
+from cannstream.capture.labels import PathPattern
 from cannstream.events.types import WELL_KNOWN
 from cannstream.kafka.connection import BrokerError, parse_address
 from cannstream.metrics.catalog import check_label_name

@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput, CaptureFacts
-from cannstream.analysis.periods import PERIOD_NS
+from cannstream.analysis.analyzer import PERIOD_NS, Analyzer, AnalyzerOutput, CaptureFacts
 from cannstream.analysis.runner import AnalyzerRunner
 from cannstream.associate.evaluate import ACL_CALLS
 from cannstream.capture.records import LAST_STAMP
 from cannstream.engine.device import Device
 from cannstream.engine.range_queue import RangeQueue, ReadAgain, TableRange
 from cannstream.engine.task_lookup import Published
+from cannstream.metrics.progress import Counters
 from cannstream.state.checkpoint import AnalysisState, RestorePoint
 from cannstream.state.journal import Journal
 
@@ -62,8 +62,8 @@ class Analysis:
     def progress(self) -> object:
         return [feed.runner.at for feed in self._feeds.values()]
 
-    def take_failures(self) -> int:
-        return sum(feed.runner.take_failures() for feed in self._feeds.values())
+    def take_counters(self) -> Counters:
+        return Counters().take(*(feed.runner.counters for feed in self._feeds.values()))
 
     def state(self) -> AnalysisState:
         if not self._feeds:

@@ -176,11 +176,9 @@ class Device:
         tasks, rows = yield from self._lookup.link(published, self.number, wanted, started, latest)
 
         has_context = contexts != NO_ID
-        kinds = Choice(
-            list(range(2 * len(tasks.templates.values) + 2)), 2 * padded(tasks.templates.index + 1)[rows] + has_context
-        )
-        kinds = kinds.compact()
         of_tasks = [None, *tasks.templates.values]
+        kind_of_run = 2 * padded(tasks.templates.index + 1)[rows] + has_context
+        kinds = Choice(list(range(2 * len(of_tasks))), kind_of_run).compact()
         sources = [(of_tasks[kind // 2], bool(kind % 2)) for kind in kinds.values]
         templates = [links.run_template(self.number, task, has_context=context) for task, context in sources]
         columns: dict[str, Column] = {
@@ -197,9 +195,8 @@ class Device:
             "of_graph": np.array([bool(task and links.is_graph_task(task)) for task, _ in sources])[kinds.index],
             "covers_contexts": padded(tasks.covers_contexts)[rows],
         }
-        return Table(
-            "run", event_keys(runs.places, runs.last, self.number), Choice(templates, kinds.index), columns, measures
-        )
+        keys = event_keys(runs.places, runs.last, self.number)
+        return Table("run", keys, Choice(templates, kinds.index), columns, measures)
 
     def _batches(self, snapshot: Snapshot, runs: Records, streams: Ints, task_ids: Ints, started: Ints) -> Ints:
         view, batches = snapshot.view, np.zeros(len(runs), np.int64)

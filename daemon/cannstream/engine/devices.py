@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import contextmanager
 from functools import cache
 
 from cannstream.capture.device_log import READABLE_PLATFORMS
@@ -82,7 +81,7 @@ class Devices:
         self._next_poll = now + _POLL_SECONDS
         # A process nearly always has one device, so once that is found, others are looked for less often.
         if finished or now >= self._next_search:
-            with self._capture() as capture:
+            with self._host_data.enter("..") as host, host.enter("..") as capture:
                 for number in device_numbers(capture):
                     if number not in self.found or self.found[number].clock.estimated:
                         self._open(capture, number, host_clock, finished=finished)
@@ -126,11 +125,6 @@ class Devices:
         for device in self.found.values():
             if device.tasks_changed(stamp, clock):
                 self._task_lookup.forget_absent()
-
-    @contextmanager
-    def _capture(self) -> Iterator[Folder]:
-        with self._host_data.enter("..") as host, host.enter("..") as capture:
-            yield capture
 
     def _open(self, capture: Folder, number: int, host_clock: Clock, *, finished: bool) -> None:
         try:

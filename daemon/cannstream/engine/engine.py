@@ -7,6 +7,7 @@ checkpoint. `read` may be run while any other of them is paused.
 from collections import defaultdict
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from cannstream.analysis.registry import ANALYZERS
@@ -97,7 +98,7 @@ class Engine:
     def take_counters(self) -> Counters:
         """What the stages have counted since the last call."""
         stages = (self._reader, self._devices, self._publisher, self._writer, self.lifecycle)
-        return Counters(capture_errors=self._analysis.take_failures()).take(*(s.counters for s in stages if s))
+        return self._analysis.take_counters().take(*(s.counters for s in stages if s))
 
     def drop_caches(self) -> None:
         """Let go of all that only makes a busy capture faster."""
@@ -212,12 +213,9 @@ class Engine:
 
     def report_losses(self) -> None:
         self._judge_deletions(self.watermark)
-        own, devices = take_all(self._reader.losses, self._running.losses), self._devices.found
-        for loss in (
-            *self.files.take_losses(),
-            *own,
-            *(loss for each in devices.values() for loss in each.take_losses()),
-        ):
+        devices = self._devices.found
+        losses = self.files.take_losses() + take_all(self._reader.losses, self._running.losses)
+        for loss in chain(losses, *(device.take_losses() for device in devices.values())):
             self.lifecycle.lost(loss, self.clock)
         self.lifecycle.strays("host", self.files, self.clock)
         for number, problem in self._devices.problems.items():

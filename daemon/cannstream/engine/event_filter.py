@@ -6,17 +6,15 @@ import re
 from collections.abc import Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cannstream.associate.links import is_graph_task, operator_names
+from cannstream.capture.records import Flags
 from cannstream.engine.options import EventOptions
 from cannstream.engine.sampling import StepSampler
 from cannstream.events.table import EventTemplate, Table, memoized
 from cannstream.state.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
-
-Flags = NDArray[np.bool_]
 
 # The other types are few, and `cluster` needs some of them whole.
 FILTERED_TYPES = frozenset(("task", "run", "api"))

@@ -162,10 +162,9 @@ class EventWriter:
             "reason": "limit",
             "detail": f"Event {dropped.id} was dropped, since its {dropped.bytes:,} bytes are too many for a message.",
         }
+        notice = self._encoder.single("capture", suffix, self._delivery.revisions.next(), fields)
         # With no `on_oversize`, or labels that make every event too large would make notices without end.
-        return Chunk(
-            "capture", self._key, [self._encoder.single("capture", suffix, self._delivery.revisions.next(), fields)]
-        )
+        return Chunk("capture", self._key, [notice])
 
     def _is_sent(self, event_type: str, count: int) -> bool:
         return count > 0 and event_type in self._sent_types

@@ -3,7 +3,7 @@
 import socket
 from dataclasses import dataclass, field
 
-from cannstream.capture.path_pattern import PathPattern
+from cannstream.capture.labels import PathPattern
 from cannstream.events.table import DEFAULT_TYPES
 from cannstream.events.types import WELL_KNOWN
 

@@ -80,8 +80,7 @@ class Publisher:
         """Send the next window up to `limit`. Returns False if it was held back for names that may be on their way."""
         view, after, counts = self.snapshot.view, self.watermark, self._marks.counts[-1]
 
-        def work(after: int, until: int) -> tuple[Evaluation, Outcome, list[int], dict[str, int]]:
-            evaluation = Evaluation(view, after, until)
+        def work(evaluation: Evaluation) -> tuple[Evaluation, Outcome, list[int], dict[str, int]]:
             outcome = evaluation.outcome(self._types, counts, with_stale=after < self.unsure_until)
             return evaluation, outcome, evaluation.collectives.groups, evaluation.placement.orphans()
 
@@ -119,25 +118,18 @@ class Publisher:
 
     def read_again(self, types: frozenset[str], after: int, limit: int) -> Generator[None, None, TableRange]:
         """The first window of a range that has been sent."""
-        view, counts = self.snapshot.view, Counts()
+        counts = Counts()
         if "hccl_op" in types:
             counts = yield from windows.counts_at(self.snapshot, self._marks, after, self.deleted_until)
-        until, tables = windows.first_window(
-            self.snapshot, after, limit, lambda *ends: Evaluation(view, *ends).outcome(types, counts).tables
-        )
-        return TableRange(after, until, tables)
+        until, outcome = windows.first_window(self.snapshot, after, limit, lambda each: each.outcome(types, counts))
+        return TableRange(after, until, outcome.tables)
 
     def count_orphans(self, limit: int) -> Iterator[None]:
         """Count the details up to `limit` that still have no span."""
-        snapshot = self.snapshot
         while self.suspected_orphans and self.suspected_orphans[0][0] <= limit:
             first, last = self.suspected_orphans[0]
-            until, orphans = windows.first_window(
-                snapshot,
-                first - 1,
-                min(last, limit),
-                lambda *ends: Evaluation(snapshot.view, *ends).placement.orphans(),
-            )
+            end = min(last, limit)
+            until, orphans = windows.first_window(self.snapshot, first - 1, end, lambda each: each.placement.orphans())
             self.counters.orphans.update(orphans)
             self.suspected_orphans[:1] = [(until + 1, last)] if until < last else []
             yield
@@ -154,9 +146,8 @@ class Publisher:
         while True:
             lateness = late.Lateness(snapshot.prefix, self.watermark, api_levels)
             try:
-                for tag, records in snapshot.prefix.changes_since(
-                    former.prefix, late.horizon(snapshot.prefix, self.watermark)
-                ):
+                horizon = late.horizon(snapshot.prefix, self.watermark)
+                for tag, records in snapshot.prefix.changes_since(former.prefix, horizon):
                     lateness.note(tag, records)
                     yield
                 for found in lateness.ranges():
@@ -177,12 +168,9 @@ class Publisher:
         """The marks as the new snapshot has them, and the first stamp from which `seq` may differ."""
         marks, shifted_from = self._marks.copy(), LAST_STAMP
 
-        def both(after: int, until: int) -> tuple[int, Collectives, Collectives]:
-            return (
-                after,
-                Evaluation(former.view, after, until).collectives,
-                Evaluation(snapshot.view, after, until).collectives,
-            )
+        def both(new: Evaluation) -> tuple[int, Collectives, Collectives]:
+            after, until = new.window.after, new.window.until
+            return after, Evaluation(former.view, after, until).collectives, new.collectives
 
         for first, last in ranges:
             for after, old, new in windows.each_window(snapshot, first - 1, last, both):
@@ -208,8 +196,8 @@ class Publisher:
         for snapshot, marks in sides:
             counts.append((yield from windows.counts_at(snapshot, marks, after, self.deleted_until)))
 
-        def work(after: int, until: int) -> list[tuple[Evaluation, Outcome, list[int]]]:
-            evaluations = [Evaluation(snapshot.view, after, until) for snapshot, _ in sides]
+        def work(new: Evaluation) -> list[tuple[Evaluation, Outcome, list[int]]]:
+            evaluations = [new, *(Evaluation(former.view, after, new.window.until) for former, _ in sides[1:])]
             return [
                 (evaluation, evaluation.outcome(types, before, with_stale=unsure), evaluation.collectives.groups)
                 for evaluation, before in zip(evaluations, counts, strict=True)

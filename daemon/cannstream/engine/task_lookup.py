@@ -8,7 +8,6 @@ import numpy as np
 
 from cannstream.associate import late
 from cannstream.associate.batches import by_stream, stream_keys
-from cannstream.associate.evaluate import Evaluation
 from cannstream.associate.links import Tasks, slots
 from cannstream.associate.placement import only_tasks
 from cannstream.capture.records import Ints
@@ -91,12 +90,11 @@ class TaskLookup:
                 stamps += self._locate(snapshot, device << 16 | stream, missing[own], extent[0], min(extent[1], latest))
                 yield
         for first, last in _ranges(np.concatenate([missing[:0], *stamps]), int(_NEARBY_NS / tick_ns)):
-            for table in windows.each_window(snapshot, first - 1, last, lambda *ends: _task_table(snapshot, *ends)):
-                found = Tasks.of(table, with_batches=self._with_batches) if table else None
-                if found and len(
-                    own := np.flatnonzero(np.isin(found.slots >> 16, missing) & (found.devices == device))
-                ):
-                    self._older.append(found.take(own))
+            for outcome in windows.each_window(snapshot, first - 1, last, lambda e: e.outcome(["task"], Counter())):
+                if table := outcome.tables.get("task"):
+                    found = Tasks.of(table, with_batches=self._with_batches)
+                    own = np.flatnonzero(np.isin(found.slots >> 16, missing) & (found.devices == device))
+                    self._older += [found.take(own)] if len(own) else []
                 yield
         tasks = _of_device([*self._older, *recent], device)
         rows, has_record = tasks.find(wanted, started)
@@ -120,10 +118,6 @@ class TaskLookup:
                     first = max(first, last - stride)
             records = np.setdiff1d(records, np.concatenate([records[:0], *found]))
             last, stride = last - stride - 1, stride * 4
-
-
-def _task_table(snapshot: Snapshot, after: int, until: int) -> Table | None:
-    return Evaluation(snapshot.view, after, until).outcome(("task",), Counter()).tables.get("task")
 
 
 def _of_device(parts: list[Tasks], device: int) -> Tasks:

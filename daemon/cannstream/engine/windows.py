@@ -18,7 +18,7 @@ WINDOW_BYTES = 8 << 20
 
 
 def first_window(
-    snapshot: Snapshot, after: int, limit: int, work: Callable[[int, int], T], scale: int = 1
+    snapshot: Snapshot, after: int, limit: int, work: Callable[[Evaluation], T], scale: int = 1
 ) -> tuple[int, T]:
     """Do `work` on the first window of `(after, limit]`. Returns where that ends, and the result."""
     _, lasts, sizes = snapshot.prefix.ahead_of(after)
@@ -28,14 +28,14 @@ def first_window(
         until = min(limit, int(lasts[order[np.searchsorted(np.cumsum(sizes[order]), most)]]))
     while True:
         try:
-            return until, work(after, until)
+            return until, work(Evaluation(snapshot.view, after, until))
         except Overfull as overfull:
             until = overfull.middle
         except SliceGone:
             continue
 
 
-def each_window(snapshot: Snapshot, after: int, limit: int, work: Callable[[int, int], T]) -> Iterator[T]:
+def each_window(snapshot: Snapshot, after: int, limit: int, work: Callable[[Evaluation], T]) -> Iterator[T]:
     while after < limit:
         after, result = first_window(snapshot, after, limit, work)
         yield result
@@ -50,11 +50,8 @@ def counts_at(
     earlier, later = marks.around(stamp)
     backwards = deleted_until <= stamp and (earlier < deleted_until or later - stamp < stamp - earlier)
     between: Counts = Counter()
-    for groups in each_window(
-        snapshot,
-        *((stamp, later) if backwards else (earlier, stamp)),
-        lambda after, until: Evaluation(snapshot.view, after, until).collectives.groups,
-    ):
+    after, until = (stamp, later) if backwards else (earlier, stamp)
+    for groups in each_window(snapshot, after, until, lambda evaluation: evaluation.collectives.groups):
         between.update(groups)
         yield
     mark = marks.at(later if backwards else earlier) or Counter()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -116,10 +116,6 @@ class Metrics(Collector):
 
     def observe_publish(self, seconds: float) -> None:
         self._publish_latency.observe(seconds)
-
-    def render(self) -> bytes:
-        """A scrape, in Prometheus's text format."""
-        return generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:
         families = {spec.name: _family(spec) for spec in catalog.CATALOG if spec.type != "histogram"}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from cannstream.capture.discovery import Location
 from cannstream.capture.info import CaptureInfo, number_in
-from cannstream.capture.labels_file import read_labels
+from cannstream.capture.labels import read_labels
 from cannstream.engine.options import EventOptions
 
 log = logging.getLogger(__name__)

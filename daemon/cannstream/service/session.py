@@ -3,7 +3,7 @@
 import os
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,6 @@ from cannstream.engine.watermark import PATIENCE_SECONDS, WatermarkPolicy
 from cannstream.metrics.progress import Backlog
 from cannstream.metrics.registry import CaptureMetrics
 from cannstream.service.options import DaemonOptions
-from cannstream.service.semaphore import FairSemaphore
 from cannstream.state.checkpoint import Checkpoint
 from cannstream.time_source import TimeSource
 
@@ -37,6 +36,25 @@ _FAIR_STAY_SECONDS = 10.0
 _HOST_QUIET_SECONDS = 0.5
 _TURN_SECONDS = 0.02
 _QUEUE_SECONDS = 0.005
+
+
+# More than one, so that a capture whose windows are slow does not stop the others.
+PLACES = 2
+
+
+class FairSemaphore:
+    """Admits `PLACES` captures at a time, first come first served, to the large windows that a backlog brings."""
+
+    def __init__(self) -> None:
+        self._queue: dict[object, None] = {}
+
+    def admits(self, who: object) -> bool:
+        """Asking joins the queue."""
+        self._queue.setdefault(who)
+        return who in islice(self._queue, PLACES)
+
+    def leave(self, who: object) -> None:
+        self._queue.pop(who, None)
 
 
 class Suspension(NamedTuple):

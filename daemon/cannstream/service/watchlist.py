@@ -30,8 +30,7 @@ from cannstream.service.isolation import isolated
 from cannstream.service.missing import GRACE_SECONDS, MissingCaptures
 from cannstream.service.options import DaemonOptions
 from cannstream.service.ownership import identified
-from cannstream.service.semaphore import FairSemaphore
-from cannstream.service.session import IDLE_POLL_SECONDS, Session, Suspension
+from cannstream.service.session import IDLE_POLL_SECONDS, FairSemaphore, Session, Suspension
 from cannstream.state.checkpoint import Checkpoint, controls_digest
 from cannstream.state.saver import CheckpointSaver
 from cannstream.time_source import TimeSource

@@ -147,7 +147,11 @@ class Checkpoint:
         if self.analysis:
             return self.analysis
         stamp = self.publishing.watermark
-        host = [RestorePoint(stamp, stamp, stamp, self.analyses)]
+        # It compressed the states of all analyzers but one.
+        states = self.analyses | {
+            name: zlib.compress(self.analyses[name]) for name in self.analyses.keys() & {"habits"}
+        }
+        host = [RestorePoint(stamp, stamp, stamp, states)]
         devices = {number: [replace(host[0], position=device.seen)] for number, device in self.devices.items()}
         return AnalysisState(host, devices, self.reading.clock.anchor_ns, had_ordinal_ids=True, from_first_drafts=True)
 
