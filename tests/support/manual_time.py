@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from multiprocessing.connection import Pipe
 from unittest import mock
 
+from prometheus_client import generate_latest
+
 from cannstream.engine.options import EventOptions
 from cannstream.service import allocation
 from cannstream.service.assignment import Assignment, CaptureAssigner
