@@ -94,7 +94,7 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     stop_job, stop_daemon = asyncio.Event(), asyncio.Event()
     common.on_stop_signal(stop_job.set)
 
-    from cannstream.capture import labels_file
+    from cannstream.capture import labels
     from cannstream.cli.demo_view import DemoView
     from cannstream.cluster.core import Cluster, ClusterOptions
     from cannstream.cluster.runner import TICK_SECONDS, ClusterCollector, ClusterRunner
@@ -111,7 +111,7 @@ async def _demo(folder: Path, values: dict[str, Any]) -> None:
     daemon.metrics.registry.register(ClusterCollector(cluster))
     ranks: int = values["ranks"]
     job = Job(options.watch[0], ranks, device_logs=True, fault=values["fault"] and InjectedFault(*values["fault"]))
-    (options.watch[0] / labels_file.NAME).write_text("pod_name=demo-0\n")
+    (options.watch[0] / labels.NAME).write_text("pod_name=demo-0\n")
     if values["seconds"]:
         asyncio.get_running_loop().call_later(values["seconds"], stop_job.set)
 
