@@ -23,7 +23,10 @@ def value_schema(info: inspect.Type) -> Schema:
             (member,) = (member for member in info.types if not isinstance(member, inspect.NoneType))
             return value_schema(member)
         case inspect.VarTupleType():
-            return {"type": "array", "items": value_schema(info.item_type)}
+            items = value_schema(info.item_type)
+            if isinstance(info.item_type, inspect.UnionType):
+                items["type"] = [items["type"], "null"]
+            return {"type": "array", "items": items}
         case inspect.DictType():
             return {"type": "object", "additionalProperties": value_schema(info.value_type)}
         case inspect.AnyType():

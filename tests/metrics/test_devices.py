@@ -2,10 +2,10 @@ import random
 
 import numpy as np
 import pytest
+from cannstream.metrics.devices import Cover
 from prometheus_client import generate_latest
 
 from cannstream.metrics import devices
-from cannstream.metrics.devices import Cover
 from cannstream.metrics.progress import Counters
 from cannstream.metrics.registry import Metrics
 from cannstream.sinks.base import SinkStats

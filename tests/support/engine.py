@@ -22,7 +22,7 @@ from cannstream.state.checkpoint import Checkpoint
 from cannstream.state.revisions import Revisions
 
 FACTS = tuple(name for name in EVENT_TYPES if name != "heartbeat")
-CONCLUSIONS = ("step", "finding", "hccl_run")
+CONCLUSIONS = ("step", "finding", "hccl_run", "summary")
 
 
 class Collected:
@@ -153,7 +153,7 @@ class Live(Collected):
     def end(self):
         self.step(finished=True)
         finish(self.engine.send_all())
-        self.engine.end()
+        finish(self.engine.end())
 
     def _clock(self):
         return read_clock(self._host, self._info)

@@ -45,15 +45,19 @@ class CaptureFacts:
     cores: Mapping[int, tuple[int | None, int | None]] = field(default_factory=dict)
     # Whether release 0.1.0, whose step ids were ordinals, has sent steps of this capture.
     had_ordinal_ids: bool = False
+    rank: int | None = None
+    pid: int | None = None
 
 
 class Analyzer:
-    """Turns a capture's events into other events. One that needs runs gets an instance for each device."""
+    """Turns a capture's events into other events. One that is given runs has an instance for each device."""
 
     # The columns and measures that it reads, by event type. `api` holds at least the calls of the acl level.
     needs: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     # It is not run if nothing wants this event type.
     emits = ""
+    # Analyzers of one feed advance together: `host`, or for each device `device` or `summary`.
+    feed = "host"
     # All that it remembers. It must stay small, and later releases must read it.
     _state: Any
     _state_type: ClassVar[type]
@@ -68,6 +72,14 @@ class Analyzer:
 
     def device_runs(self, table: Table) -> Iterable[AnalyzerOutput]:
         """The next runs, in order of their ends. `host_events` has passed their time, by any distance."""
+        return ()
+
+    def ready_for(self, runs: Table) -> int:
+        """How many of these runs it can take, by the host events so far. The others are offered again later."""
+        return len(runs)
+
+    def host_ended(self) -> Iterable[AnalyzerOutput]:
+        """No more host events will come, so it must be ready for all runs."""
         return ()
 
     def is_full(self) -> bool:

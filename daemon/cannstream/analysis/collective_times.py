@@ -1,4 +1,4 @@
-"""How long each collective took on the device, from its first task's start to its last one's end."""
+"""How long each collective took on the device, from its first task on the main stream to its last one there."""
 
 from collections.abc import Iterable, Mapping
 from typing import ClassVar
@@ -8,6 +8,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from cannstream.analysis.analyzer import Analyzer, AnalyzerOutput
+from cannstream.events.roles import is_on_main_stream
 from cannstream.events.table import EventTemplate, Ints, Table
 
 # Launches that await their runs: at any time, and for long: far ahead of the device, or passed by.
@@ -33,9 +34,9 @@ class CollectiveTimes(Analyzer):
 
     needs: ClassVar = {
         "hccl_op": ("time_ns", "end_ns", "thread_id", "seq"),
-        "run": ("time_ns", "duration_ns", "task_time_ns", "task_thread"),
+        "run": ("time_ns", "duration_ns", "task_time_ns", "task_thread", "hccl"),
     }
-    emits = "hccl_run"
+    emits, feed = "hccl_run", "device"
     _state: _TimesState
     _state_type = _TimesState
 
@@ -69,6 +70,8 @@ class CollectiveTimes(Analyzer):
             return ()
         submitted, threads = table.measures["task_time_ns"], table.measures["task_thread"]
         launches = np.full(len(table), -1)
+        # A helper stream starts to wait as soon as it is free, which can be long before the collective begins.
+        submitted = submitted * table.details["hccl"].mapped(is_on_main_stream)
         for thread in np.unique(pending[_THREAD]).tolist():
             own = np.flatnonzero(pending[_THREAD] == thread)
             # Before the first launch, the index is -1 and finds the 0, which no task's time is below.

@@ -13,7 +13,7 @@ from msgspec import Struct, field
 
 from cannstream.analysis.analyzer import PERIOD_NS, Analyzer, AnalyzerOutput, by_period
 from cannstream.analysis.tracker import FindingTracker
-from cannstream.events.roles import Role, roles
+from cannstream.events.roles import Role
 from cannstream.events.table import Fields, Ints, Table
 
 BIN_NS = 1_000_000
@@ -138,10 +138,10 @@ class IdleDevice(Analyzer):
     """Emits `idle_device` while its device spends half of its time waiting for the host."""
 
     needs: ClassVar = {
-        "run": ("time_ns", "duration_ns", "task_time_ns", "covers_contexts"),
+        "run": ("time_ns", "duration_ns", "task_time_ns", "role"),
         "api": ("time_ns", "end_ns"),
     }
-    emits = "finding"
+    emits, feed = "finding", "device"
     _state: _IdleState
     _state_type = _IdleState
 
@@ -154,7 +154,7 @@ class IdleDevice(Analyzer):
         number, devices, begins = self.facts.device or 0, self._state.devices, table.numbers("time_ns")
         ends = begins + table.numbers("duration_ns")
         latest = int(ends[-1]) // PERIOD_NS
-        if len(rows := np.flatnonzero(roles(table) != int(Role.NOTHING))):
+        if len(rows := np.flatnonzero(table.measures["role"] >= int(Role.KERNEL))):
             begins, ends, submitted = begins[rows], ends[rows], table.measures["task_time_ns"][rows]
             first = _Device(int(begins[0]), int(begins[0]), int(ends[0]) // PERIOD_NS)
             device = devices.setdefault(number, first)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from cannstream.analysis.analyzer import PERIOD_NS
+from cannstream.events.roles import UNKNOWN, carries_collective
 from cannstream.events.table import EventTemplate, Fields, SharedValue, memoized, present
 
 ALIGNMENT = 512
@@ -17,7 +18,6 @@ OFTEN = 20
 MEMORY_CALLS, MEMORY_NS, MEMORY_SHARE = 50, 10_000_000, 0.01
 LAPSE_PERIODS = 300_000_000_000 // PERIOD_NS
 MAX_NAME = 128
-UNKNOWN = "unknown"
 
 _CORE_KINDS = {"AI_CORE": 0, "MIX_AIC": 0, "AI_VECTOR_CORE": 1, "MIX_AIV": 1}
 _CALL_CLASSES = {
@@ -90,7 +90,8 @@ def classify_task(template: EventTemplate) -> Classes:
     where = "graph" if "model_id" in task and not compute.get("dynamic") else "eager"
     core, blocks = compute.get("core_type"), compute.get("block_num")
     classes = [("launches", ("", 0, 0, 0))]
-    if core == "AI_CPU" and name != UNKNOWN and task.get("api", {}).get("name") != "step_info":
+    is_mark = task.get("api", {}).get("name") == "step_info"
+    if core == "AI_CPU" and name != UNKNOWN and not is_mark and not carries_collective(compute.get("op_name", "")):
         classes.append(("ai_cpu", (name, int(where == "graph"), 0, 0)))
     if core in _CORE_KINDS and blocks and "device_id" in task:
         classes.append((f"{where}_blocks", (name, task["device_id"], _CORE_KINDS[core], blocks)))

@@ -66,6 +66,11 @@ class AnalyzerRunner:
         to = RestorePoint(until, self.at.host_stamp, max(host_stamp, self.at.depends_until))
         return self._advance(to, lambda analyzer: analyzer.device_runs(table) if table else ())
 
+    def host_ended(self) -> list[AnalyzerOutput]:
+        """From here on all rests on the host's silence, so any further host event takes the analyzers back."""
+        self._save()
+        return self._advance(replace(self.at, depends_until=2**63 - 1), lambda analyzer: analyzer.host_ended())
+
     def finish(self, *, clean: bool) -> list[AnalyzerOutput]:
         point = self._save()
         outputs = self._advance(replace(self.at, position=point.position + 1), lambda each: each.finish(clean=clean))

@@ -99,6 +99,13 @@ class Steps(Analyzer):
         times = (*self._state.past_unknown_ns, self._state.unknown_ns)
         return [self._unknown(time_ns)._replace(is_revision=True) for time_ns in times if time_ns is not None]
 
+    def undecided_from(self, oldest_ns: int) -> int | None:
+        """The earliest begin of a step that is yet to be emitted. One that began before `oldest_ns` is given up."""
+        state, pattern = self._state, self._state.pattern
+        under_way = (state.begin_ns, *state.others.values(), pattern.step_ns if pattern.step_at >= 0 else None)
+        begins = [begin for begin in under_way if begin is not None and begin >= oldest_ns]
+        return min([*begins, *np.frombuffer(pattern.times[:8], "<i8").tolist()], default=None)
+
     def upcoming(self) -> tuple[int, int] | None:
         """The index and time of the step after the one under way, if it may have begun already."""
         begin_ns = self._state.pattern.possible_begin_ns()

@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from cannstream.associate.details import NOTHING
 from cannstream.associate.paths import NONE
 from cannstream.capture.records import Flags, Ints, Rows
 from cannstream.events.table import KEY, Choice, EventTemplate, Fields, Slot, Table, memoized, present
 
 NO_CONTEXT = 0xFFFF
+_SHARED = ("inputs", "outputs", "hccl")
 
 
 def slots(streams: Ints, batches: Ints, tasks: Ints, contexts: Ints | int) -> Ints:
@@ -24,41 +27,41 @@ def slots(streams: Ints, batches: Ints, tasks: Ints, contexts: Ints | int) -> In
 class Tasks:
     """What runs need to know of their tasks."""
 
-    slots: Ints
-    devices: Ints
-    stamps: Ints
-    threads: Ints
-    covers_contexts: Ints
     keys: Rows
-    templates: Choice[EventTemplate]
+    numbers: dict[str, Ints]
+    # Each task's template under `task`, and its `inputs`, `outputs` and `hccl`.
+    details: dict[str, Choice[Any]]
 
     @staticmethod
     def of(table: Table, *, with_batches: bool) -> "Tasks":
         measures, batches = table.measures, table.numbers("batch_id") * with_batches
-        own = slots(table.numbers("stream_id"), batches, table.numbers("task_id"), measures["context"])
-        facts = (measures["device"], measures["stamp"], table.numbers("thread_id"), measures["covers_contexts"])
-        return Tasks(own, *facts, table.keys, table.templates)
+        numbers = {name: measures[name] for name in ("device", "stamp", "covers_contexts")}
+        numbers["slot"] = slots(table.numbers("stream_id"), batches, table.numbers("task_id"), measures["context"])
+        numbers |= {name: table.numbers(name) for name in ("thread_id", "begin_ns")}
+        return Tasks(table.keys, numbers, {"task": table.templates} | {name: table.shared(name) for name in _SHARED})
 
     @staticmethod
     def join(parts: list["Tasks"]) -> "Tasks":
-        none = np.zeros(0, np.int64)
-        columns = (np.concatenate([none, *(part._numbers[at] for part in parts)]) for at in range(5))
-        keys = np.concatenate([np.zeros(0, np.uint8), *(part.keys.view(np.uint8) for part in parts)]).view(KEY)
-        offsets = np.cumsum([0, *(len(part.templates.values) for part in parts)]).tolist()
-        index = np.concatenate([none, *(part.templates.index + at for part, at in zip(parts, offsets, strict=False))])
-        own, devices, stamps, threads, covers = columns
-        templates = Choice([template for part in parts for template in part.templates.values], index)
-        return Tasks(own, devices, stamps, threads, covers, keys, templates)
+        """The last row is the one at NONE, which stands for no task."""
+        parts = [*parts, _NO_TASK]
+        keys = np.concatenate([part.keys.view(np.uint8) for part in parts]).view(KEY)
+        numbers = {name: np.concatenate([part.numbers[name] for part in parts]) for name in _NO_TASK.numbers}
+        return Tasks(keys, numbers, {name: Choice.join([p.details[name] for p in parts]) for name in _NO_TASK.details})
 
     def __len__(self) -> int:
-        return len(self.slots)
+        return len(self.keys)
+
+    @property
+    def stamps(self) -> Ints:
+        return self.numbers["stamp"]
 
     def take(self, rows: Ints) -> "Tasks":
-        own, devices, stamps, threads, covers = (column[rows] for column in self._numbers)
-        return Tasks(own, devices, stamps, threads, covers, self.keys.take(rows), self.templates[rows])
+        numbers = {name: column[rows] for name, column in self.numbers.items()}
+        details = {name: column[rows].compact() for name, column in self.details.items()}
+        return Tasks(self.keys.take(rows), numbers, details)
 
     def find(self, wanted: Ints, started: Ints) -> tuple[Ints, Flags]:
-        """The row of each run's task or NONE, and whether its track record is here. The tasks are of one device.
+        """The row of each run's task or NONE, and whether its track record is here. These are one device's, joined.
 
         Where a slot was used twice, the task is the last one launched by the time that the run started.
         """
@@ -77,14 +80,19 @@ class Tasks:
             rows[run] = twins[np.argmax(stamps == (launched.max() if len(launched) else stamps.min()))]
         return rows, has_record
 
-    @property
-    def _numbers(self) -> tuple[Ints, ...]:
-        return self.slots, self.devices, self.stamps, self.threads, self.covers_contexts
-
     @cached_property
     def _by_slot(self) -> tuple[Ints, Ints]:
-        order = np.argsort(self.slots, kind="stable")
-        return order, self.slots[order]
+        order = np.argsort(self.numbers["slot"][:-1], kind="stable")
+        return order, self.numbers["slot"][order]
+
+
+NO_TASK = EventTemplate({})
+_ZERO = np.zeros(1, np.int64)
+_NO_TASK = Tasks(
+    np.zeros(1, KEY),
+    dict.fromkeys(("device", "stamp", "covers_contexts", "slot", "thread_id", "begin_ns"), _ZERO),
+    {"task": Choice([NO_TASK], _ZERO)} | dict.fromkeys(_SHARED, Choice([NOTHING], _ZERO)),
+)
 
 
 def operator_names(task: Fields) -> tuple[str | None, str | None]:
@@ -101,8 +109,8 @@ def is_graph_task(template: EventTemplate) -> bool:
     return "model_id" in task and task.get("task_type") != "MODEL_EXECUTE" and not is_dynamic
 
 
-def run_template(device: int, task: EventTemplate | None, *, has_context: bool) -> EventTemplate:
-    if task is None:
+def run_template(device: int, task: EventTemplate, *, has_context: bool) -> EventTemplate:
+    if task is NO_TASK:
         return _run_template({"device_id": device}, has_task=False, has_context=has_context)
     return (_context_run_of if has_context else _run_of)(task)
 

@@ -1,25 +1,36 @@
 """Feeds one capture's analyzers, behind a watermark of their own, so that they seldom see a first draft.
 
-The host and each device have a feed of their own, since a device's log can come minutes after the host's records.
+The host and each device have feeds of their own, since a device's log can come minutes after the host's records.
+Summaries have theirs, since they wait until the steps of their runs are known.
 """
 
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 from cannstream.analysis.analyzer import PERIOD_NS, Analyzer, AnalyzerOutput, CaptureFacts
 from cannstream.analysis.runner import AnalyzerRunner
 from cannstream.associate.evaluate import ACL_CALLS
 from cannstream.capture.records import LAST_STAMP
 from cannstream.engine.device import Device
-from cannstream.engine.range_queue import RangeQueue, ReadAgain, TableRange
+from cannstream.engine.range_queue import RangeQueue, TableRange
 from cannstream.engine.task_lookup import Published
 from cannstream.metrics.progress import Counters
 from cannstream.state.checkpoint import AnalysisState, RestorePoint
 from cannstream.state.journal import Journal
 
-ReadHost = Callable[[frozenset[str], int, int], Generator[None, None, TableRange]]
+
+class Sources(NamedTuple):
+    """Where analyzers' input is read when it is not in a queue."""
+
+    published: Published
+    devices: Mapping[int, Device]
+    read_host: Callable[[frozenset[str], int, int], Generator[None, None, TableRange]]
+    # No host event after this stamp is analyzed.
+    limit: int
 
 
 def types_needed(kinds: Mapping[str, type[Analyzer]]) -> frozenset[str]:
@@ -27,7 +38,7 @@ def types_needed(kinds: Mapping[str, type[Analyzer]]) -> frozenset[str]:
 
 
 class _Feed:
-    """The analyzers of the host or of one device, and the input that waits for them."""
+    """Analyzers that advance together, and the input that waits for them."""
 
     def __init__(self, runner: AnalyzerRunner, kinds: Mapping[str, type[Analyzer]]) -> None:
         self.runner, self.types = runner, types_needed(kinds)
@@ -44,19 +55,25 @@ class _Feed:
 
 
 class Analysis:
-    """Keeps the steps, collective times and findings of a capture equal to what its published events give."""
+    """Keeps the steps, summaries, collective times and findings of a capture equal to what its events give."""
 
     def __init__(
         self,
         kinds: Mapping[str, type[Analyzer]],
+        facts: CaptureFacts,
         saved: AnalysisState,
         journals: Path | None,
         emit: Callable[[list[AnalyzerOutput]], None],
     ) -> None:
         self._kinds, self._saved, self._journals, self._emit = kinds, saved, journals, emit
-        self._facts = CaptureFacts(saved.anchor_ns, None, saved.cores, saved.had_ordinal_ids)
-        # By device, with the host's under None.
-        self._feeds: dict[int | None, _Feed] = {}
+        self._facts = replace(
+            facts, anchor_ns=saved.anchor_ns, cores=saved.cores, had_ordinal_ids=saved.had_ordinal_ids
+        )
+        # By name and device.
+        self._feeds: dict[tuple[str, int | None], _Feed] = {}
+        self._points: dict[tuple[str, int | None], list[RestorePoint]] = {("host", None): saved.host}
+        for name, by_device in (("device", saved.devices), ("summary", saved.summaries)):
+            self._points |= {(name, number): points for number, points in by_device.items()}
 
     @property
     def progress(self) -> object:
@@ -68,22 +85,25 @@ class Analysis:
     def state(self) -> AnalysisState:
         if not self._feeds:
             return self._saved
-        points = {number: feed.runner.restore_points() for number, feed in self._feeds.items()}
-        host = points.pop(None, self._saved.host)
-        devices = self._saved.devices | {number: own for number, own in points.items() if number is not None}
-        return AnalysisState(host, devices, self._facts.anchor_ns, dict(self._facts.cores), self._facts.had_ordinal_ids)
+        facts, points = self._facts, self._points | {key: f.runner.restore_points() for key, f in self._feeds.items()}
+        devices, summaries = (
+            {number: own for (name, number), own in points.items() if name == wanted and number is not None}
+            for wanted in ("device", "summary")
+        )
+        host = points["host", None]
+        return AnalysisState(host, devices, facts.anchor_ns, dict(facts.cores), facts.had_ordinal_ids, False, summaries)
 
     def update(self, anchor_ns: int, devices: Mapping[int, Device], deleted_until: int) -> None:
         """Take in what is known of the capture now. Comes before any input."""
-        cores = {**self._facts.cores, **{number: device.cores for number, device in devices.items()}}
-        self._facts = replace(self._facts, anchor_ns=anchor_ns, cores=cores)
-        for number in (None, *self._saved.devices.keys() | devices.keys()):
+        former, cores = self._facts, {number: device.cores for number, device in devices.items()}
+        self._facts = replace(former, anchor_ns=anchor_ns, cores={**former.cores, **cores})
+        for key in dict.fromkeys([*self._points, *product(("device", "summary"), devices)]):
+            number = key[1]
             deleted = (deleted_until, 0 if number is None or number not in devices else devices[number].deleted_until)
-            if feed := self._feeds.get(number) or self._open(number, deleted):
+            if feed := self._feeds.get(key) or self._open(key[0], replace(former, device=number), deleted):
                 feed.runner.deleted_until = deleted
-                facts = self._facts if number is None else replace(feed.runner.facts, anchor_ns=anchor_ns)
-                if facts != feed.runner.facts:
-                    feed.runner.restart(facts)
+                if former.anchor_ns != anchor_ns or (number is None and former != self._facts):
+                    feed.runner.restart(replace(self._facts, device=number))
 
     def host_published(self, window: TableRange) -> None:
         self.host_changed(window.after + 1, LAST_STAMP)
@@ -98,71 +118,83 @@ class Analysis:
                 feed.rewind(lambda point: point.depends_until < first)
 
     def runs_sent(self, device: int, runs: TableRange) -> None:
-        if feed := self._feeds.get(device):
-            feed.rewind(lambda point: point.position <= runs.after)
-            feed.runs.add(runs)
+        for (_, number), feed in self._feeds.items():
+            if number == device:
+                feed.rewind(lambda point: point.position <= runs.after)
+                feed.runs.add(runs)
 
     def tick(self, watermark: int, devices: Mapping[int, Device], *, at_once: bool = False) -> None:
         """About once a second. Analyzers may go as far as was published at the tick before, or `at_once` at this."""
-        for number, feed in self._feeds.items():
+        for (_, number), feed in self._feeds.items():
             feed.host.tick(watermark, at_once=at_once)
             if number is not None and number in devices:
                 feed.runs.tick(devices[number].sent, at_once=at_once)
 
-    def advance(
-        self, published: Published, devices: Mapping[int, Device], read_host: ReadHost, limit: int
-    ) -> Generator[None, None, bool]:
-        """One range for each feed, with no host event after the stamp `limit`. Returns whether there may be more."""
+    def advance(self, sources: Sources) -> Generator[None, None, bool]:
+        """One range for each feed. Returns whether there may be more."""
         advanced = False
-        for number, feed in list(self._feeds.items()):
-            runner, read = feed.runner, partial(read_host, feed.types)
+        for (_, number), feed in list(self._feeds.items()):
             if number is None:
                 # Only a stray record can have taken it past the limit.
-                feed.rewind(lambda point: point.position <= limit)
+                feed.rewind(lambda point: point.position <= sources.limit)
             # A device's analyzers do not wait for its runs, since the profiler may delete the host's slices first.
-            if not any(analyzer.is_full() for analyzer in runner.analyzers):
-                advanced |= yield from self._feed_host(feed, min(feed.host.due_until, limit), read)
-            device = None if number is None else devices.get(number)
-            if device and runner.at.position < (until := min(feed.runs.due_until, device.sent)):
-                runs = yield from feed.runs.take(runner.at.position, until, partial(device.read_again, published))
-                table, advanced = runs.tables.get("run"), True
-                stamp = device.last_host_stamp(table, published.snapshot.view.clock) if table else 0
-                while (yield from self._feed_host(feed, min(stamp, limit), read)):
-                    yield
-                self._emit(runner.device_runs(table, runs.until, stamp))
+            if not any(analyzer.is_full() for analyzer in feed.runner.analyzers):
+                advanced |= yield from self._feed_host(feed, feed.host.due_until, sources)
+            if number is not None and number in sources.devices:
+                advanced |= yield from self._feed_runs(feed, sources.devices[number], sources)
         return advanced
 
-    def prepare_to_finish(self, read_host: ReadHost, limit: int, tick_ns: float) -> Iterator[None]:
-        """A device's last periods are judged by the host's calls in the two that follow."""
-        for number, feed in list(self._feeds.items()):
-            until = min(feed.runner.at.depends_until + int(2 * PERIOD_NS / tick_ns), limit)
-            while number is not None and feed.runner.at.position:
-                if not (yield from self._feed_host(feed, until, partial(read_host, feed.types))):
-                    break
-                yield
+    def finish(self, sources: Sources, *, clean: bool) -> Iterator[None]:
+        """Comes once `advance` has no more to do."""
+        for (_, number), feed in list(self._feeds.items()):
+            runner = feed.runner
+            if number is not None and (device := sources.devices.get(number)) and device.sent:
+                # A device's last periods are judged by the host's calls in the two that follow.
+                until = runner.at.depends_until + int(2 * PERIOD_NS / sources.published.snapshot.view.clock.tick_ns)
+                while (yield from self._feed_host(feed, until, sources)):
+                    yield
+                if runner.at.position < device.sent:
+                    self._emit(runner.host_ended())
+                while (yield from self._feed_runs(feed, device, sources)):
+                    yield
+            self._emit(runner.finish(clean=clean))
 
-    def finish(self, *, clean: bool) -> None:
-        for feed in self._feeds.values():
-            self._emit(feed.runner.finish(clean=clean))
-
-    def _open(self, device: int | None, deleted_until: tuple[int, int]) -> _Feed | None:
-        kinds = {name: kind for name, kind in self._kinds.items() if ("run" in kind.needs) == (device is not None)}
-        if not kinds:
+    def _open(self, name: str, facts: CaptureFacts, deleted_until: tuple[int, int]) -> _Feed | None:
+        if not (kinds := {key: kind for key, kind in self._kinds.items() if kind.feed == name}):
             return None
-        saved, name = self._saved, "host" if device is None else f"device-{device}"
-        facts = CaptureFacts(saved.anchor_ns, device, saved.cores, saved.had_ordinal_ids)
-        points = saved.host if device is None else saved.devices.get(device, [])
-        runner = AnalyzerRunner(kinds, facts, points, Journal(self._journals and self._journals / name), deleted_until)
-        if saved.from_first_drafts and not any(deleted_until):
+        journal = Journal(
+            self._journals and self._journals / (name if facts.device is None else f"{name}-{facts.device}")
+        )
+        runner = AnalyzerRunner(kinds, facts, self._points.get((name, facts.device), []), journal, deleted_until)
+        if self._saved.from_first_drafts and not any(deleted_until):
             self._emit([output for analyzer in runner.analyzers for output in analyzer.retractions()])
             runner.restart(facts)
         # A crash may have left these at another revision, and a new process's metrics need the open findings.
         self._emit([output for analyzer in runner.analyzers for output in analyzer.revisable()])
-        return self._feeds.setdefault(device, _Feed(runner, kinds))
+        return self._feeds.setdefault((name, facts.device), _Feed(runner, kinds))
 
-    def _feed_host(self, feed: _Feed, until: int, read: ReadAgain) -> Generator[None, None, bool]:
-        if feed.runner.at.host_stamp >= until:
+    def _feed_host(self, feed: _Feed, until: int, sources: Sources) -> Generator[None, None, bool]:
+        after, until = feed.runner.at.host_stamp, min(until, sources.limit)
+        if after >= until:
             return False
-        window = yield from feed.host.take(feed.runner.at.host_stamp, until, read)
+        window = yield from feed.host.take(after, until, partial(sources.read_host, feed.types))
         self._emit(feed.runner.host_events(None if window.is_deleted else window.tables, window.until))
+        return True
+
+    def _feed_runs(self, feed: _Feed, device: Device, sources: Sources) -> Generator[None, None, bool]:
+        runner = feed.runner
+        if runner.at.position >= (until := min(feed.runs.due_until, device.sent)):
+            return False
+        runs = yield from feed.runs.take(runner.at.position, until, partial(device.read_again, sources.published))
+        table, until, stamp = runs.tables.get("run"), runs.until, 0
+        if table:
+            stamp = device.last_host_stamp(table, sources.published.snapshot.view.clock)
+            while (yield from self._feed_host(feed, stamp, sources)):
+                yield
+            if (ready := min((each.ready_for(table) for each in runner.analyzers), default=len(table))) < len(table):
+                until = int(table.measures["place"][ready]) if ready else runs.after
+                feed.runs.put_back(TableRange(until, runs.until, {"run": table[ready:].only(feed.runs.needs["run"])}))
+                if not (table := table[:ready]):
+                    return False
+        self._emit(runner.device_runs(table, until, stamp))
         return True

@@ -10,7 +10,7 @@ import numpy as np
 
 from cannstream.associate import links
 from cannstream.associate.batches import LOST, TOLERANCE_NS, by_stream, flips_passed, note_wraps
-from cannstream.associate.paths import NONE, padded
+from cannstream.associate.paths import NONE
 from cannstream.associate.view import event_keys
 from cannstream.capture.device_log import streams_and_tasks
 from cannstream.capture.files import CaptureFiles
@@ -23,7 +23,8 @@ from cannstream.engine.capture_reader import Snapshot
 from cannstream.engine.event_writer import EventWriter
 from cannstream.engine.range_queue import TableRange
 from cannstream.engine.task_lookup import Published, TaskLookup
-from cannstream.events.table import KEY, Choice, Column, Table
+from cannstream.events.roles import roles
+from cannstream.events.table import Choice, Column, Table
 from cannstream.state.checkpoint import DeviceState
 
 # Counter frequencies are rounded, so a device's clock can drift from the host's by this share.
@@ -175,28 +176,30 @@ class Device:
         wanted = links.slots(streams, batches, task_ids, contexts)
         tasks, rows = yield from self._lookup.link(published, self.number, wanted, started, latest)
 
-        has_context = contexts != NO_ID
-        of_tasks = [None, *tasks.templates.values]
-        kind_of_run = 2 * padded(tasks.templates.index + 1)[rows] + has_context
-        kinds = Choice(list(range(2 * len(of_tasks))), kind_of_run).compact()
-        sources = [(of_tasks[kind // 2], bool(kind % 2)) for kind in kinds.values]
-        templates = [links.run_template(self.number, task, has_context=context) for task, context in sources]
+        tasks = tasks.take(rows)
+        of_runs = tasks.details["task"]
+        kinds = Choice(list(range(2 * len(of_runs.values))), 2 * of_runs.index + (contexts != NO_ID)).compact()
+        templates = [
+            links.run_template(self.number, of_runs.values[n // 2], has_context=n % 2 > 0) for n in kinds.values
+        ]
         columns: dict[str, Column] = {
             "time_ns": begins,
             "duration_ns": ends - begins,
             "stream_id": streams,
             "task_id": task_ids,
             "context_id": contexts,
-            "task": tasks.keys.take(rows) if len(tasks) else np.zeros(len(rows), KEY),
+            "task": tasks.keys,
         }
         measures = {
-            "task_time_ns": np.where(rows == NONE, 0, view.clock.wall_ns(padded(tasks.stamps)[rows])),
-            "task_thread": padded(tasks.threads)[rows],
-            "of_graph": np.array([bool(task and links.is_graph_task(task)) for task, _ in sources])[kinds.index],
-            "covers_contexts": padded(tasks.covers_contexts)[rows],
+            "place": runs.places,
+            "task_time_ns": np.where(rows == NONE, 0, view.clock.wall_ns(tasks.stamps)),
+            "task_thread": tasks.numbers["thread_id"],
+            "call_begin_ns": tasks.numbers["begin_ns"],
+            "of_graph": of_runs.mapped(links.is_graph_task),
+            "role": roles(of_runs, tasks.details["hccl"], tasks.numbers["covers_contexts"]),
         }
         keys = event_keys(runs.places, runs.last, self.number)
-        return Table("run", keys, Choice(templates, kinds.index), columns, measures)
+        return Table("run", keys, Choice(templates, kinds.index), columns, measures, tasks.details)
 
     def _batches(self, snapshot: Snapshot, runs: Records, streams: Ints, task_ids: Ints, started: Ints) -> Ints:
         view, batches = snapshot.view, np.zeros(len(runs), np.int64)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+from cannstream.analysis.analyzer import CaptureFacts
 from cannstream.analysis.registry import ANALYZERS
 from cannstream.capture.folder import Folder
 from cannstream.capture.index import Block
@@ -17,7 +18,7 @@ from cannstream.capture.info import CaptureInfo, Clock
 from cannstream.capture.losses import FilledIn, Loss, Rewritten, deleted_unsent, take_all
 from cannstream.capture.outliers import GAP_NS
 from cannstream.capture.records import LAST_STAMP
-from cannstream.engine.analysis import Analysis, types_needed
+from cannstream.engine.analysis import Analysis, Sources, types_needed
 from cannstream.engine.capture_reader import CaptureReader
 from cannstream.engine.devices import Devices
 from cannstream.engine.event_writer import Delivery, EventWriter, Observer
@@ -49,7 +50,9 @@ class Engine:
         self._info, self._saved, self._window_scale = info, saved, window_scale
         self._writer = writer = EventWriter(delivery, saved, observer, info.rank)
         analyzers = {name: kind for name, kind in ANALYZERS.items() if writer.wants(kind.emits)}
-        self._analysis = Analysis(analyzers, saved.analysis_state(), journals, writer.emit)
+        self._analysis = Analysis(
+            analyzers, CaptureFacts(rank=info.rank, pid=info.pid), saved.analysis_state(), journals, writer.emit
+        )
         types = writer.needs | types_needed(analyzers)
         # The tables that are worked out.
         self._types = types | {"task"} if "run" in types else types
@@ -160,12 +163,10 @@ class Engine:
 
         Returns whether there may be more.
         """
-        publisher, devices = self._running, self._devices.found
-        published = Published(publisher.snapshot, self.watermark, self._reader.extents)
+        sources = self._sources()
         self._update_analysis()
-        more = yield from self._devices.advance(published, flush=flush)
-        limit = min(self.watermark, self._last_sound_stamp)
-        return (yield from self._analysis.advance(published, devices, self._read_again, limit)) or more
+        more = yield from self._devices.advance(sources.published, flush=flush)
+        return (yield from self._analysis.advance(sources)) or more
 
     def send_all(self) -> Iterator[None]:
         """Send and analyze all that `catch_up` took in, without waiting for late records."""
@@ -175,8 +176,6 @@ class Engine:
                 yield from self.advance(limit)
                 yield from self._follow_at_once(flush=False)
         yield from self._follow_at_once(flush=True)
-        limit = min(self.watermark, self._last_sound_stamp)
-        yield from self._analysis.prepare_to_finish(self._read_again, limit, self._info.tick_ns)
         yield from self.count_orphans(last)
 
     def count_orphans(self, limit: int) -> Iterator[None]:
@@ -188,11 +187,12 @@ class Engine:
         caught_up = not self.has_news and self.watermark >= self.files.newest_stamp and not self.files.is_waiting
         self._writer.heartbeat(self.clock.at(self.watermark or self.clock.anchor_stamp), quiet_seconds, caught_up)
 
-    def end(self) -> None:
+    def end(self) -> Iterator[None]:
         """Comes after `send_all`."""
         end_ns = self._end_ns
         self.report_losses()
-        self._analysis.finish(clean=end_ns is not None)
+        yield from self._analysis.finish(self._sources(), clean=end_ns is not None)
+        self.report_losses()
         last_ns = self.clock.at(min(self.watermark, self._last_sound_stamp) or self.clock.anchor_stamp)
         self.lifecycle.ended(last_ns if end_ns is None else end_ns, clean=end_ns is not None)
 
@@ -238,6 +238,10 @@ class Engine:
         publishing = self._publisher.state() if self._publisher else self._saved.publishing
         announced, devices, analysis = self.lifecycle.announced, self._devices.state(), self._analysis.state()
         return replace(self._saved, publishing=publishing, announced=announced, devices=devices, analysis=analysis)
+
+    def _sources(self) -> Sources:
+        published = Published(self._running.snapshot, self.watermark, self._reader.extents)
+        return Sources(published, self._devices.found, self._read_again, min(self.watermark, self._last_sound_stamp))
 
     def _update_analysis(self) -> None:
         deleted_until = max(self._running.deleted_until, self.files.whole_from)

@@ -46,6 +46,9 @@ class RangeQueue:
         tables = {name: table.only(self.needs[name]) for name, table in new.tables.items() if name in self.needs}
         self._ranges.append(new._replace(tables=tables))
 
+    def put_back(self, rest: TableRange) -> None:
+        self._ranges.appendleft(rest)
+
     def drop(self, first: int, last: int) -> None:
         if self._ranges and self._ranges[-1].until >= first:
             self._ranges = deque(each for each in self._ranges if each.until < first or each.after >= last)

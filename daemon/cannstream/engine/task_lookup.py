@@ -93,7 +93,9 @@ class TaskLookup:
             for outcome in windows.each_window(snapshot, first - 1, last, lambda e: e.outcome(["task"], Counter())):
                 if table := outcome.tables.get("task"):
                     found = Tasks.of(table, with_batches=self._with_batches)
-                    own = np.flatnonzero(np.isin(found.slots >> 16, missing) & (found.devices == device))
+                    own = np.flatnonzero(
+                        np.isin(found.numbers["slot"] >> 16, missing) & (found.numbers["device"] == device)
+                    )
                     self._older += [found.take(own)] if len(own) else []
                 yield
         tasks = _of_device([*self._older, *recent], device)
@@ -121,9 +123,8 @@ class TaskLookup:
 
 
 def _of_device(parts: list[Tasks], device: int) -> Tasks:
-    tasks = Tasks.join(parts)
-    own = tasks.devices == device
-    return tasks if own.all() else tasks.take(np.flatnonzero(own))
+    owns = (part.numbers["device"] == device for part in parts)
+    return Tasks.join([p if own.all() else p.take(np.flatnonzero(own)) for p, own in zip(parts, owns, strict=True)])
 
 
 def _ranges(stamps: Ints, nearby: int) -> list[late.Range]:

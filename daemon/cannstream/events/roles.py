@@ -4,37 +4,69 @@ import re
 from enum import IntEnum
 from functools import lru_cache
 
-from cannstream.events.table import EventTemplate, Ints, Table, memoized
+import numpy as np
+from numpy.typing import NDArray
 
+from cannstream.events.table import Choice, EventTemplate, Ints, SharedValue, memoized
+
+UNKNOWN = "unknown"
 _WORKING_TYPES = ("KERNEL", "MEMCPY", "REDUCE", "FFTS", "RDMA")
 
 
 class Role(IntEnum):
     """What a run counts as, when a device's time is added up."""
 
-    # Waits, bookkeeping, and tasks that only span others.
+    # Waits and bookkeeping.
     NOTHING = 0
-    KERNEL = 1
-    # Copies, and runs whose task is not known.
-    OTHER_WORK = 2
-    TRANSFER = 3
-    PEER_WAIT = 4
+    # A task that only spans its contexts.
+    PLACEHOLDER = 1
+    KERNEL = 2
+    # Copies, and runs whose task or kernel is not known.
+    OTHER_WORK = 3
+    TRANSFER = 4
+    PEER_WAIT = 5
 
 
-def roles(runs: Table) -> Ints:
-    each: Ints = runs.templates.mapped(_role, int)
-    each[runs.measures["covers_contexts"] != 0] = Role.NOTHING
+def roles(tasks: Choice[EventTemplate], hccl: Choice[SharedValue], covers_contexts: Ints) -> Ints:
+    """The role of each run, given its task."""
+    each: Ints = tasks.mapped(_role, int)
+    each[hccl.mapped(lambda part: bool(part.value) and part.value.get("name") == "Notify_Wait")] = Role.PEER_WAIT
+    each[covers_contexts != 0] = Role.PLACEHOLDER
     return each
+
+
+def is_work(roles: Ints) -> NDArray[np.bool_]:
+    return np.asarray((roles >= int(Role.KERNEL)) & (roles != int(Role.PEER_WAIT)))
+
+
+def is_on_main_stream(hccl: SharedValue) -> bool:
+    return bool(hccl.value and hccl.value["master"])
+
+
+def carries_collective(name: str) -> bool:
+    """Whether a kernel of this name is how HCCL runs a collective, and so no computing."""
+    return name.endswith(("AicpuKernel", "AivKernel"))
+
+
+@memoized
+def operator_type(task: EventTemplate) -> str:
+    """What a task's device time is added up under. Profiling level 0 records no types, so there it is the name."""
+    compute, call = task.fields.get("compute", {}), task.fields.get("api", {}).get("name", "")
+    if "hccl" in task.fields:
+        return operator_of(call) or UNKNOWN
+    return str(compute.get("op_type") or compute.get("op_name") or task.fields.get("kernel_name") or UNKNOWN)
 
 
 @memoized
 def _role(template: EventTemplate) -> Role:
-    run = template.fields
-    kind, task_type = run.get("kind"), run.get("task_type", "")
+    task = template.fields
+    kind, task_type = task.get("kind"), task.get("task_type", "")
     if kind == "compute":
-        return Role.KERNEL
+        name = task["compute"].get("op_name") or task["compute"].get("op_type")
+        # msprof leaves a kernel with no name out of its tables.
+        return Role.OTHER_WORK if not name else Role.TRANSFER if carries_collective(name) else Role.KERNEL
     if kind == "hccl":
-        return Role.PEER_WAIT if "WAIT" in f"{task_type} {run.get('op_name', '')}".upper() else Role.TRANSFER
+        return Role.PEER_WAIT if "WAIT" in task_type else Role.TRANSFER
     return Role.OTHER_WORK if kind is None or any(word in task_type for word in _WORKING_TYPES) else Role.NOTHING
 
 

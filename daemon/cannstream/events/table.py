@@ -15,7 +15,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 VERSION = 1
-EVENT_TYPES = ("task", "hccl_op", "fusion_op", "run", "hccl_run", "capture", "step", "finding", "heartbeat", "api")
+EVENT_TYPES = (
+    "task",
+    "hccl_op",
+    "fusion_op",
+    "run",
+    "hccl_run",
+    "capture",
+    "step",
+    "summary",
+    "finding",
+    "heartbeat",
+    "api",
+)
 DEFAULT_TYPES = tuple(name for name in EVENT_TYPES if name != "api")
 
 Ints = NDArray[np.int64]
@@ -123,38 +135,40 @@ class Table:
     keys: NDArray[np.void]
     templates: Choice[EventTemplate]
     columns: dict[str, Column]
-    # Figures for metrics that are not part of any event.
+    # Figures and shared values that are not part of any event, for metrics, analyzers and reports.
     measures: dict[str, Ints] = field(default_factory=dict)
+    details: dict[str, Choice[Any]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def __getitem__(self, rows: Any) -> "Table":
-        columns = {name: column[rows] for name, column in self.columns.items()}
-        measures = {name: measure[rows] for name, measure in self.measures.items()}
-        return Table(self.type, self.keys[rows], self.templates[rows], columns, measures)
+        parts = ({name: column[rows] for name, column in part.items()} for part in self._parts)
+        return Table(self.type, self.keys[rows], self.templates[rows], *parts)
 
     def where(self, wanted: NDArray[np.bool_]) -> "Table":
         return self if wanted.all() else self[np.flatnonzero(wanted)]
 
     def only(self, names: Container[str]) -> "Table":
-        """With these columns and measures, and no keys."""
-        columns = {name: column for name, column in self.columns.items() if name in names}
-        measures = {name: measure for name, measure in self.measures.items() if name in names}
-        return Table(self.type, np.empty(len(self), "V0"), self.templates, columns, measures)
+        """With these columns, measures and details, and no keys."""
+        parts = ({name: column for name, column in part.items() if name in names} for part in self._parts)
+        return Table(self.type, np.empty(len(self), "V0"), self.templates, *parts)
 
     @staticmethod
-    def join(parts: "Sequence[Table]") -> "Table":
+    def join(tables: "Sequence[Table]") -> "Table":
         def joined(columns: list[Any]) -> Any:
             return Choice.join(columns) if isinstance(columns[0], Choice) else np.concatenate(columns)
 
-        first, *others = parts
-        if not others:
-            return first
-        columns = {name: joined([part.columns[name] for part in parts]) for name in first.columns}
-        measures = {name: joined([part.measures[name] for part in parts]) for name in first.measures}
-        keys, templates = joined([part.keys for part in parts]), joined([part.templates for part in parts])
-        return Table(first.type, keys, templates, columns, measures)
+        if len(tables) == 1:
+            return tables[0]
+        alike = zip(*(table._parts for table in tables), strict=True)
+        parts = ({name: joined([part[name] for part in same]) for name in same[0]} for same in alike)
+        keys, templates = joined([table.keys for table in tables]), joined([table.templates for table in tables])
+        return Table(tables[0].type, keys, templates, *parts)
+
+    @property
+    def _parts(self) -> tuple[dict[str, Any], ...]:
+        return self.columns, self.measures, self.details
 
     def numbers(self, name: str) -> Ints:
         column = self.columns[name]

@@ -12,6 +12,10 @@ from msgspec import Meta, Struct
 WELL_KNOWN = ("job", "rank", "namespace", "pod_name", "container_name")
 # Marks a Kafka message that holds many events, as an array in their own encoding.
 PACKED_HEADER = "packed"
+# The row of a summary's table into which the smallest are added up.
+OTHER = "other"
+# What can limit a kernel's speed.
+BOUNDS = ("cube", "vector", "scalar", "memory")
 
 Name = str | None
 Number = int | None
@@ -213,12 +217,12 @@ class ApiEvent(Event, frozen=True, kw_only=True):
 
 
 class HcclRunEvent(Event, frozen=True, kw_only=True):
-    """One collective on the device, from the start of its first task to the end of its last."""
+    """One collective on the device, from the start of its first task on the main stream to the end of its last."""
 
     duration_ns: Annotated[int, _doc("How long it took, with its wait for the other ranks.")]
     launch_ns: Annotated[int, _doc("The time_ns of its hccl_op.")]
     group: Group = None
-    seq: Annotated[Number, _doc("The seq of its hccl_op, as that was first sent.")] = None
+    seq: Annotated[Number, _doc("The seq of its hccl_op.")] = None
     device_id: Device = None
 
 
@@ -230,6 +234,90 @@ class StepEvent(Event, frozen=True, kw_only=True):
     end_ns: Annotated[Number, _doc("When the next step began, in Unix nanoseconds.")] = None
     duration_ns: Annotated[Number, _doc("The step time. Absent if source is unknown.")] = None
     launches: Annotated[Number, _doc("pattern: the kernel launches in the step.")] = None
+
+
+Counts = tuple[int, ...]
+OperatorTypes = Annotated[tuple[str, ...], _doc("The operator's type, or its name at profiling level 0, or `other`.")]
+Groups = Annotated[tuple[Name, ...], _doc("The communication group. Null in the row of all others, and at level 0.")]
+Peers = Annotated[tuple[Number, ...], _doc("The peer's rank in the group. Null in the row of all others.")]
+
+
+class OperatorTotals(Struct, frozen=True, kw_only=True):
+    """Kernels by operator, as columns of equal length, with the largest time first."""
+
+    op_type: OperatorTypes = ()
+    count: Annotated[Counts, _doc("The runs.")] = ()
+    total_ns: Annotated[Counts, _doc("Their durations, added up.")] = ()
+    cube_bound_ns: Annotated[Counts, _doc("The time of the runs that the cube unit bounds. Absent if none.")] = ()
+    vector_bound_ns: Annotated[Counts, _doc("The time of the runs that the vector unit bounds. Absent if none.")] = ()
+    scalar_bound_ns: Annotated[Counts, _doc("The time of the runs that the scalar unit bounds. Absent if none.")] = ()
+    memory_bound_ns: Annotated[Counts, _doc("The time of the runs that memory transfers bound. Absent if none.")] = ()
+
+
+class ShapeTotals(Struct, frozen=True, kw_only=True):
+    """Kernels whose inputs were recorded, by operator and shape, as columns."""
+
+    op_type: OperatorTypes = ()
+    shape: Annotated[
+        tuple[Name, ...], _doc("The inputs' shapes, as in 8,4096;4096. Null in the row of all others.")
+    ] = ()
+    count: Annotated[Counts, _doc("The runs.")] = ()
+    total_ns: Annotated[Counts, _doc("Their durations, added up.")] = ()
+
+
+class CollectiveTotals(Struct, frozen=True, kw_only=True):
+    """Collectives by kind and group, as columns."""
+
+    op_type: Annotated[tuple[str, ...], _doc("The kind, such as allreduce, or `other`.")] = ()
+    group: Groups = ()
+    rank: Annotated[tuple[Number, ...], _doc("This rank, in the group.")] = ()
+    rank_size: Annotated[tuple[Number, ...], _doc("The number of ranks in the group.")] = ()
+    count: Annotated[Counts, _doc("The executions that began.")] = ()
+    total_ns: Annotated[Counts, _doc("Their time on the device, waits for peers included.")] = ()
+
+
+class LinkTotals(Struct, frozen=True, kw_only=True):
+    """Transfers by link and peer, as columns. Bytes over time is the link's speed."""
+
+    link: Annotated[tuple[Name, ...], _doc("What the data moved over, such as HCCS, ROCE, PCIE or LOCAL.")] = ()
+    group: Groups = ()
+    peer: Peers = ()
+    count: Annotated[Counts, _doc("The transfers.")] = ()
+    transfer_ns: Annotated[Counts, _doc("Their durations. An RDMA transfer lasts until the wait after it ends.")] = ()
+    bytes: Annotated[Counts, _doc("The bytes that they moved.")] = ()
+
+
+class WaitTotals(Struct, frozen=True, kw_only=True):
+    """Waits for a peer's signal, as columns. Those that are part of an RDMA transfer are not among them."""
+
+    group: Groups = ()
+    peer: Peers = ()
+    count: Annotated[Counts, _doc("The waits.")] = ()
+    total_ns: Annotated[Counts, _doc("Their durations, added up over all streams.")] = ()
+
+
+class SummaryEvent(Event, frozen=True, kw_only=True):
+    """About a second of one device's time. A device's summaries follow each other with no gap, and add up."""
+
+    end_ns: Annotated[int, _doc("When the next summary begins, in Unix nanoseconds.")]
+    device_id: Device = None
+    rank: Annotated[Number, _doc("The job's rank, where it is known.")] = None
+    pid: Annotated[Number, _doc("The job's process id, as the job saw it.")] = None
+    steps: Annotated[int, _doc("The whole steps that make up this time, or 0 if it is not made of whole steps.")] = 0
+    first_step: Annotated[Number, _doc("The index of the first of them.")] = None
+    steps_ns: Annotated[Number, _doc("Their durations by the host's clock, added up.")] = None
+    shortest_step_ns: Annotated[Number, _doc("The shortest of those durations.")] = None
+    longest_step_ns: Annotated[Number, _doc("The longest of those durations.")] = None
+    compute_ns: Annotated[int, _doc("The time in which a kernel ran.")] = 0
+    communication_ns: Annotated[int, _doc("The time in which a collective ran, waits for peers included.")] = 0
+    exposed_communication_ns: Annotated[int, _doc("The part of that in which no kernel ran.")] = 0
+    idle_ns: Annotated[int, _doc("The time with neither a kernel nor a collective.")] = 0
+    busy_ns: Annotated[int, _doc("The time in which any stream did work, which copies are and waits are not.")] = 0
+    operators: Annotated[OperatorTotals, _doc("Kernels by operator.")] = OperatorTotals()
+    shapes: Annotated[ShapeTotals, _doc("Kernels by operator and shape.")] = ShapeTotals()
+    collectives: Annotated[CollectiveTotals, _doc("Collectives by kind and group.")] = CollectiveTotals()
+    links: Annotated[LinkTotals, _doc("Transfers by link and peer.")] = LinkTotals()
+    waits: Annotated[WaitTotals, _doc("Waits by peer.")] = WaitTotals()
 
 
 class FindingEvent(Event, frozen=True, kw_only=True):
@@ -279,6 +367,7 @@ CLASSES: dict[str, type[Event]] = {
     "hccl_run": HcclRunEvent,
     "capture": CaptureEvent,
     "step": StepEvent,
+    "summary": SummaryEvent,
     "finding": FindingEvent,
     "heartbeat": HeartbeatEvent,
     "api": ApiEvent,

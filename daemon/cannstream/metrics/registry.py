@@ -17,7 +17,6 @@ from cannstream.events.table import EVENT_TYPES, Fields, Table
 from cannstream.events.types import job_of
 from cannstream.metrics import catalog
 from cannstream.metrics.catalog import Spec, check_label_name
-from cannstream.metrics.devices import Timeline
 from cannstream.metrics.health import Health, SinkFigures
 from cannstream.metrics.progress import Backlog, Counters
 from cannstream.metrics.workload import OTHER, Histogram, Key, Workload, label_value
@@ -51,18 +50,16 @@ class CaptureMetrics:
         self.workload = workload
         # Each finding's rule and whether it is open, by the end of its id.
         self.findings: dict[str, tuple[str, bool]] = {}
-        self._timelines: dict[int, Timeline] = {}
 
     def observe(self, table: Table) -> None:
         """Count events. Pass each one once, and never its revisions."""
-        if table.type != "run":
-            self.workload.observe(table)
-        elif len(table):
-            self.workload.observe_runs(table, self._timelines)
+        self.workload.observe(table)
 
     def observe_output(self, event_type: str, suffix: str, fields: Fields, *, is_revision: bool) -> None:
         if event_type == "step" and "duration_ns" in fields and not is_revision:
             self.workload.steps.observe(fields["duration_ns"] / 1e9)
+        elif event_type == "summary" and not is_revision:
+            self.workload.observe_summary(fields)
         elif event_type == "finding" and "rule" in fields:
             self.findings[suffix] = (fields["rule"], fields.get("state") == "open")
         elif event_type == "finding" and suffix in self.findings:

@@ -7,15 +7,13 @@ from itertools import accumulate
 
 import numpy as np
 
-from cannstream.events.roles import Role, roles
-from cannstream.events.table import Choice, EventTemplate, SharedValue, Table, memoized
+from cannstream.events.roles import UNKNOWN, is_work, operator_type
+from cannstream.events.table import Choice, EventTemplate, Fields, SharedValue, Table, memoized
 from cannstream.metrics import catalog
 from cannstream.metrics.catalog import Spec
-from cannstream.metrics.devices import Timeline
 
 OTHER = "other"
 MAX_LABEL_LENGTH = 128
-UNKNOWN = "unknown"
 NS_PER_SECOND = 1e9
 _STEP_DECADES = [tenths * 10**power / 1000 for power in range(4) for tenths in (10, 15, 20, 30, 45, 70)]
 STEP_BUCKETS = (0.001, 0.002, 0.005, *_STEP_DECADES, 120.0, 300.0)
@@ -116,22 +114,17 @@ class Workload:
                 self._count_tasks(table)
             elif table.type == "hccl_op":
                 self._count_collectives(table)
+            elif table.type == "run":
+                self._count_runs(table)
             elif table.type == "api":
                 self._count_calls(table)
 
-    def observe_runs(self, table: Table, timelines: dict[int, Timeline]) -> None:
-        """`timelines` are the capture's own, by device."""
-        device = table.templates.values[table.templates.index[0]].fields["device_id"]
-        begins, lengths, each = table.numbers("time_ns"), np.maximum(table.numbers("duration_ns"), 0), roles(table)
-        if device not in timelines and len(timelines) < MAX_DEVICES:
-            timelines[device] = Timeline()
-        growth = timelines[device].add(begins, begins + lengths, each) if device in timelines else []
-        is_work = (each != int(Role.NOTHING)) & (each != int(Role.PEER_WAIT))
+    def observe_summary(self, summary: Fields) -> None:
+        device, observed_ns = str(summary["device_id"]), summary["end_ns"] - summary["time_ns"]
+        busy_ns, exposed_ns = summary["busy_ns"], summary["exposed_communication_ns"]
+        times = (observed_ns, busy_ns, max(observed_ns - busy_ns, 0), summary["communication_ns"], exposed_ns)
         with self._lock:
-            self._devices.add((str(device),), *(ns / NS_PER_SECOND for ns in growth))
-            for template, ns in table.templates[is_work].totals(lengths[is_work]):
-                key = (str(device), template.fields.get("kind", UNKNOWN), template.fields.get("op_type", UNKNOWN))
-                self._runs.add(key, ns / NS_PER_SECOND)
+            self._devices.add((device,), *(ns / NS_PER_SECOND for ns in times))
 
     def samples(self) -> Iterator[tuple[Spec, Key, float]]:
         with self._lock:
@@ -151,6 +144,11 @@ class Workload:
         has_hccl = np.array([task_class[-1] for task_class in classes.values])
         if has_hccl.any():
             self._count_transfers(table.shared("hccl")[has_hccl[classes.index]])
+
+    def _count_runs(self, table: Table) -> None:
+        device, rows = str(table.templates.values[0].fields["device_id"]), is_work(table.measures["role"])
+        for task, ns in table.details["task"][rows].totals(np.maximum(table.numbers("duration_ns")[rows], 0)):
+            self._runs.add((device, task.fields.get("kind", UNKNOWN), operator_type(task)), ns / NS_PER_SECOND)
 
     def _count_transfers(self, steps: Choice[SharedValue]) -> None:
         for (key, size), tasks in steps.classified(_transfer_class).totals():

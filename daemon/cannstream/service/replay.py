@@ -97,7 +97,7 @@ def replay_capture(location: Location, delivery: Delivery, counters: Counters) -
                     done, watermark = 1 - engine.backlog_bytes() / size, engine.watermark
                     counters.take(engine.take_counters())
                 yield done
-            engine.end()
+            yield from (done for _ in engine.end())
             counters.take(engine.take_counters())
             yield 1.0
 

@@ -291,7 +291,7 @@ class Session:
         yield from engine.send_all()
         self._policy.advanced_to(engine.watermark)
         if over:
-            engine.end()
+            yield from engine.end()
         if as_of is not None:
             self.suspension = Suspension(as_of, (self._end_ns is not None) if over else None)
 

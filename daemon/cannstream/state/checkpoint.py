@@ -97,6 +97,7 @@ class AnalysisState:
     had_ordinal_ids: bool = False
     # Release 0.1.0 analyzed events as they were first sent, so its work is done again where the files allow.
     from_first_drafts: bool = False
+    summaries: dict[int, list[RestorePoint]] = field(default_factory=dict)
 
 
 class Publishing(msgspec.Struct, frozen=True, rename={"watermark": "published", "unresolved": "wants"}):
@@ -187,7 +188,9 @@ def load(data: bytes) -> Checkpoint:
     logs = (Reading(device.clock, device.streams, newest=device.newest) for device in checkpoint.devices.values())
     parts = [(checkpoint.reading, checkpoint.publishing), *((log, Publishing()) for log in logs)]
     analysis = checkpoint.analysis_state()
-    points = (point for own in (analysis.host, *analysis.devices.values()) for point in own)
+    points = (
+        point for own in (analysis.host, *analysis.devices.values(), *analysis.summaries.values()) for point in own
+    )
     numbers = (abs(analysis.anchor_ns), *(n for p in points for n in (p.position, p.host_stamp, p.depends_until)))
     if not (_in_range(*numbers) and all(all(_soundness(*part)) for part in parts)):
         raise CheckpointError("it holds values that no capture can give")

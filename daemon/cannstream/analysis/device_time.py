@@ -1,0 +1,108 @@
+"""How a device's time divides into computing, communication and idleness, as in msprof's overlap analysis.
+
+Communication is the time from a collective's first task on its main stream to the end of its last one there.
+"""
+
+import numpy as np
+from msgspec import Struct, field
+
+from cannstream.events.roles import Role, is_on_main_stream, is_work
+from cannstream.events.table import Ints, Table
+
+# A run is followed back over this many others of its kind. What it covers before those counts as it did without it.
+MAX_OVERLAPPED = 2048
+_MAX_STREAMS = 1024
+
+
+class Union(Struct):
+    """The length of the union of intervals that come about in order of their ends, however they are cut into calls."""
+
+    length: int = 0
+    # The latest intervals, as differences, since those compress well.
+    recent: bytes = b""
+
+    def add(self, begins: Ints, ends: Ints) -> None:
+        if not len(ends):
+            return
+        known = np.frombuffer(self.recent, "<i8").reshape(2, -1).cumsum(axis=1)
+        both = np.hstack([known, [begins, ends]])
+        reached = np.maximum.accumulate(both[1])
+        np.maximum(both[0, MAX_OVERLAPPED:], reached[:-MAX_OVERLAPPED], out=both[0, MAX_OVERLAPPED:])
+        self.length += _covered(*both) - _covered(*known)
+        self.recent = np.diff(both[:, -MAX_OVERLAPPED:], prepend=0).tobytes()
+
+
+def _covered(begins: Ints, ends: Ints) -> int:
+    order = np.argsort(begins, kind="stable")
+    begins, reached = begins[order], np.maximum.accumulate(ends[order])
+    begins[1:] = np.maximum(begins[1:], reached[:-1])
+    return int(np.maximum(reached - begins, 0).sum())
+
+
+class MainStreams(Struct):
+    """Tells which runs make up one execution of a collective."""
+
+    # By stream, of its last such run: its launch's begin (0 if the execution is over), its task id and its end.
+    last: dict[int, tuple[int, int, int]] = {}
+
+    def follow(self, runs: Table) -> tuple[Ints, Ints]:
+        """The rows on collectives' main streams, and for each the end of the run before it, or 0 if it is the first."""
+        in_graph = runs.measures["of_graph"] != 0
+        is_main = runs.details["hccl"].mapped(is_on_main_stream)
+        # A graph's collective is launched once, so its executions are told apart by where its tasks start over.
+        rows = np.flatnonzero(is_main | (in_graph & (runs.measures["role"] == int(Role.PLACEHOLDER))))
+        rows = rows[np.argsort(runs.numbers("stream_id")[rows], kind="stable")]
+        streams, launches = runs.numbers("stream_id")[rows], (runs.measures["call_begin_ns"] * is_main)[rows]
+        ends = (runs.numbers("time_ns") + runs.numbers("duration_ns"))[rows]
+        own = np.array([launches, runs.numbers("task_id")[rows], ends])
+        before = np.roll(own, 1, axis=1)
+        firsts = np.flatnonzero(np.diff(streams, prepend=-1))
+        for first, last in zip(firsts.tolist(), np.roll(firsts - 1, -1).tolist(), strict=True):
+            before[:, first] = self.last.pop(int(streams[first]), (0, 0, 0))
+            self.last[int(streams[first])] = (int(own[0, last]), int(own[1, last]), int(own[2, last]))
+        while len(self.last) > _MAX_STREAMS:
+            del self.last[min(self.last, key=lambda stream: self.last[stream][2])]
+        has_contexts = runs.templates.mapped(lambda template: "context_id" in template.fields)[rows]
+        starts_over = in_graph[rows] & ~has_contexts & (own[1] <= before[1])
+        previous_ends = np.zeros(len(runs), np.int64)
+        previous_ends[rows] = before[2] * ((launches == before[0]) & ~starts_over)
+        return np.flatnonzero(is_main), previous_ends[is_main]
+
+
+class DeviceTime(Struct):
+    """Adds up a device's runs. Its figures for consecutive ranges of time add up to those of the whole."""
+
+    compute: Union = field(default_factory=Union)
+    communication: Union = field(default_factory=Union)
+    either: Union = field(default_factory=Union)
+    work: Union = field(default_factory=Union)
+    # The time that was taken so far, and its figures.
+    observed_ns: int = 0
+    taken: dict[str, int] = {}
+
+    def add(self, runs: Table, main_rows: Ints, previous_ends: Ints) -> None:
+        begins, roles = runs.numbers("time_ns"), runs.measures["role"]
+        ends, works, computes = begins + runs.numbers("duration_ns"), is_work(roles), roles == int(Role.KERNEL)
+        self.work.add(begins[works], ends[works])
+        self.compute.add(begins[computes], ends[computes])
+        # The gaps between a collective's tasks are part of it.
+        begins, is_either = begins.copy(), computes.copy()
+        begins[main_rows] = np.where(previous_ends > 0, np.minimum(previous_ends, begins[main_rows]), begins[main_rows])
+        is_either[main_rows] = True
+        self.communication.add(begins[main_rows], ends[main_rows])
+        self.either.add(begins[is_either], ends[is_either])
+
+    def take(self, duration_ns: int) -> dict[str, int]:
+        """The figures since the last call, which was this long ago."""
+        self.observed_ns += duration_ns
+        totals = {
+            "compute_ns": self.compute.length,
+            "communication_ns": self.communication.length,
+            "exposed_communication_ns": self.either.length - self.compute.length,
+            "idle_ns": self.observed_ns - self.either.length,
+            "busy_ns": self.work.length,
+        }
+        # A run that ends later can cover time that was counted as idle or exposed. The next ranges make up for it.
+        growth = {name: max(total - self.taken.get(name, 0), 0) for name, total in totals.items()}
+        self.taken = {name: self.taken.get(name, 0) + growth[name] for name in totals}
+        return growth
