@@ -1,0 +1,244 @@
+"""The sentences that open a report, and those on what it lacks."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from statistics import median
+
+from cannstream.events.roles import UNKNOWN
+from cannstream.events.table import Fields
+from cannstream.events.text import counted
+from cannstream.events.types import OTHER
+
+# A link is called slow below this share of the median speed of its kind.
+SLOW_LINK = 0.7
+# A rank's computing is remarked on from this far above the median.
+UNEVEN = 1.1
+_MOST_JOBS = 5
+# These stop a job or hold up all of its ranks, so they come before all that has a share of time.
+_GRAVEST = {"hang": 4.0, "mismatch": 3.0, "straggler": 2.0}
+_PARTS = {
+    "compute_ns": "computing",
+    "exposed_communication_ns": "communication that no computing hides",
+    "idle_ns": "idle",
+}
+_BOUNDS = {"memory": "memory transfers"} | {unit: f"the {unit} unit" for unit in ("cube", "vector", "scalar")}
+
+
+def duration(ns: float) -> str:
+    """To three digits, in the unit that suits."""
+    for unit, size in (("h", 3600e9), ("s", 1e9), ("ms", 1e6), ("us", 1e3)):
+        if abs(number := ns / size) >= 0.9995:
+            return f"{number:,.{0 if abs(number) >= 99.95 else 1 if abs(number) >= 9.995 else 2}f} {unit}"
+    return f"{ns:.0f} ns" if ns else "0"
+
+
+def percent(part: float, whole: float) -> str:
+    share = part / whole if whole > 0 else 0
+    return f"{share:.1%}" if 0 < share < 0.0995 else f"{share:.0%}"
+
+
+def whole_ns(time: Fields) -> int:
+    """Computing, exposed communication and idleness make up all of a device's time."""
+    return sum(time[name] for name in _PARTS)
+
+
+def name_of(capture: Fields) -> str:
+    return capture["capture"] if capture["rank"] is None else f"rank {capture['rank']}"
+
+
+def peer_of(link: Fields) -> str:
+    if link["peer"] is not None:
+        return f"rank {link['peer']}"
+    return "other peers" if link["group_peer"] is None else f"peer {link['group_peer']} of {link['group']}"
+
+
+def slowest_pairs(report: Fields) -> list[tuple[float, Fields, Fields]]:
+    """Links between ranks, with their captures, by their speed as a share of the median of their kind."""
+    usual = {kind["link"]: kind["median_gb_per_s"] for kind in report["links"] if kind["link"] != "LOCAL"}
+    pairs = (
+        (link["gb_per_s"] / usual[link["link"]], capture, link)
+        for capture in report["captures"]
+        for link in capture["links"]
+        if link["gb_per_s"] is not None and usual.get(link["link"])
+    )
+    return sorted(pairs, key=lambda pair: pair[0])
+
+
+def weightiest_first(findings: Sequence[Fields], report: Fields) -> list[Fields]:
+    """Open before cleared, and then by the share of time that is at stake, as far as that can be told."""
+    captures = {capture["capture_id"]: capture for capture in report["captures"]}
+    shares = {operator["op_type"]: operator["share"] for operator in report["operators"]}
+
+    def weight(finding: Fields) -> float:
+        rule, evidence = finding["rule"], finding["evidence"]
+        if rule in _GRAVEST or not (capture := captures.get(_capture_id(finding))):
+            return _GRAVEST.get(rule, 0)
+        figures = Counter({name: value for name, value in evidence.items() if isinstance(value, int)})
+        time, all_ns = capture["time"], whole_ns(capture["time"]) or 1
+        if "op_type" in evidence:
+            share: float = shares.get(str(evidence["op_type"]), 0) * time["compute_ns"] / all_ns
+            # Uneven blocks waste the idle cores of the last round only.
+            blocks, cores = figures["block_num"], figures["cores"]
+            return share * (-blocks % cores) / (blocks + -blocks % cores) if blocks > 0 and cores > 0 else share
+        if "idle_ns" in figures:
+            return figures["idle_ns"] / (figures["observed_ns"] or 1)
+        if "total_ns" in figures:
+            # A call costs the job only what it keeps the device idle.
+            return float(min(figures["total_ns"], time["idle_ns"]) / all_ns)
+        moving_ns = sum(link["transfer_ns"] for link in capture["links"] if link["link"] != "LOCAL")
+        return float(min(moving_ns, time["exposed_communication_ns"]) / all_ns)
+
+    return sorted(findings, key=lambda each: (each.get("state") == "cleared", -weight(each), each["id"]))
+
+
+def headlines(report: Fields) -> list[str]:
+    lines = list(_findings(report))
+    jobs = sorted(report["jobs"], key=lambda job: -job["captures"])
+    for job in jobs[:_MOST_JOBS]:
+        captures = [capture for capture in report["captures"] if capture["job"] == job["job"]]
+        lines += (_of_job(report, job["job"], line) for line in (*_time(job), *_pauses(job), *_uneven(captures)))
+    if len(jobs) > _MOST_JOBS:
+        lines.append(f"The source holds {counted(len(jobs) - _MOST_JOBS, 'smaller job')} too.")
+    return [*lines, *_slow_links(report), *_operators(report)]
+
+
+def _of_job(report: Fields, job: str | None, line: str) -> str:
+    return line if len(report["jobs"]) < 2 else f"{f'Job {job}' if job else 'With no job label'}: {line}"
+
+
+def _capture_id(event: Fields) -> str:
+    return str(event["id"]).partition("-")[0]
+
+
+def _listed(names: Iterable[str], most: int = 3) -> str:
+    *first, last = every = list(names)
+    if len(every) > most + 1:
+        first, last = every[:most], f"{len(every) - most:,} more"
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def _findings(report: Fields) -> Iterator[str]:
+    """One for each rule that a job breaks, in the words of its weightiest case."""
+    captures = {capture["capture_id"]: capture for capture in report["captures"]}
+    sizes, alike = Counter(capture["job"] for capture in report["captures"]), defaultdict(list)
+    for finding in report["findings"]:
+        capture = captures.get(_capture_id(finding))
+        job = capture["job"] if capture else finding.get("job")
+        alike[job, finding["rule"], finding.get("state") == "cleared"].append(finding)
+    for (job, _, is_cleared), cases in alike.items():
+        first = cases[0]
+        sentences = [f"No longer so: {first['summary']}" if is_cleared else first["summary"]]
+        subjects = dict.fromkeys(str(case["evidence"].get("op_type", "")) for case in cases)
+        if others := [subject for subject in list(subjects)[1:] if subject]:
+            sentences.append(f"The same goes for {_listed(others)}.")
+        having = set(map(_capture_id, cases))
+        if affected := [capture for capture_id, capture in captures.items() if capture_id in having]:
+            sentences += _where(affected, sizes[job])
+        elif len(cases) > 1 and not others:
+            sentences.append(f"There {'is' if len(cases) == 2 else 'are'} {len(cases) - 1:,} more of this kind.")
+        if not is_cleared and first.get("advice"):
+            sentences.append(first["advice"])
+        yield _of_job(report, job, " ".join(sentences))
+
+
+def _where(captures: Sequence[Fields], of: int) -> Iterator[str]:
+    noun = "rank" if all(capture["rank"] is not None for capture in captures) else "capture"
+    if len(captures) == of:
+        yield from [f"{'Both' if of == 2 else f'All {of:,}'} {noun}s have this finding."] * (of > 1)
+    elif len(captures) == 1:
+        yield f"Only {name_of(captures[0])} has this finding."
+    else:
+        yield f"{noun.title()}s {_listed((str(capture[noun]) for capture in captures), 5)} have this finding."
+
+
+def _shares(time: Fields) -> str:
+    parts = sorted((name for name in _PARTS if time[name]), key=lambda name: -time[name])
+    return _listed(f"{percent(time[name], whole_ns(time))} {_PARTS[name]}" for name in parts)
+
+
+def _time(job: Fields) -> Iterator[str]:
+    step, time = job["step"], job["time"]
+    if step and whole_ns(step):
+        time = step
+        yield f"A typical step takes {duration(step['duration_ns'])}: {_shares(step)}."
+    elif step:
+        yield f"A typical step takes {duration(step['duration_ns'])} on the host."
+    elif whole_ns(time):
+        yield f"The {duration(whole_ns(time))} of device time divide into {_shares(time)}."
+    exposed_ns, communication_ns = time["exposed_communication_ns"], time["communication_ns"]
+    if exposed_ns > 0.1 * whole_ns(time):
+        hidden = percent(max(communication_ns - exposed_ns, 0), communication_ns)
+        yield f"Computing hides {hidden} of the communication, whose time includes waiting for other ranks."
+
+
+def _pauses(job: Fields) -> Iterator[str]:
+    if (pauses := job["pauses"]) and pauses["count"]:
+        cost = f"{duration(pauses['lost_ns'])}, or {percent(pauses['lost_ns'], pauses['of_ns'])} of the time"
+        longest = f"{'up to ' * (pauses['count'] > 1)}{duration(pauses['longest_ns'])}"
+        yield f"{counted(pauses['count'], 'step')} of {job['steps']:,} took far longer, {longest}. That cost {cost}."
+
+
+def _uneven(captures: Sequence[Fields]) -> Iterator[str]:
+    ranks = [capture for capture in captures if capture["step"] and capture["devices"] and capture["rank"] is not None]
+    if len(ranks) > 1:
+        most = max(ranks, key=lambda capture: capture["step"]["compute_ns"])
+        most_ns, usual_ns = most["step"]["compute_ns"], median(capture["step"]["compute_ns"] for capture in ranks)
+        if most_ns > UNEVEN * usual_ns > 0:
+            more = percent(most_ns - usual_ns, usual_ns)
+            yield f"Rank {most['rank']} computes longest: {duration(most_ns)} a step, {more} above the median rank."
+
+
+def _slow_links(report: Fields) -> Iterator[str]:
+    if not (slow := [pair for pair in slowest_pairs(report) if pair[0] < SLOW_LINK]):
+        return
+    share, capture, link = slow[0]
+    line = (
+        f"The {link['link']} link of {name_of(capture)} with {peer_of(link)} carries {link['gb_per_s']:.1f} GB/s, "
+        f"where {link['gb_per_s'] / share:.1f} GB/s is usual."
+    )
+    if len(slow) > 1:
+        ends = [{(each["job"], each["rank"]), (each["job"], own["peer"])} for _, each, own in slow]
+        common = [rank for _, rank in set.intersection(*ends) if rank is not None]
+        line += f" {len(slow):,} links are slow" + (f", all of them rank {common[0]}'s." if len(common) == 1 else ".")
+    yield _of_job(report, capture["job"], line)
+
+
+def _operators(report: Fields) -> Iterator[str]:
+    if top := next((each for each in report["operators"] if each["op_type"] not in (OTHER, UNKNOWN)), None):
+        bound = f", and is bound by {_BOUNDS[top['bound']]}" if top["bound"] else ""
+        yield f"{top['op_type']} takes the most kernel time, {percent(top['share'], 1)}{bound}."
+    elif launches := report["launches"]:
+        total = sum(each["count"] for each in launches)
+        most = f"{launches[0]['op_type']} ({percent(launches[0]['count'], total)})"
+        yield f"The host launched {counted(total, 'kernel')}, most often {most}."
+
+
+def notes(report: Fields, types: Collection[str], losses: Sequence[tuple[str, str]], loss_count: int) -> list[str]:
+    """`types` are those of the events that the source has, and `losses` the first few, each after its capture's name."""
+    captures, lines = report["captures"], []
+    measured = [capture for capture in captures if capture["devices"]]
+    if unmeasured := [capture for capture in captures if not capture["devices"]]:
+        who = _listed(map(name_of, unmeasured)) if measured else "this source"
+        lines.append(
+            f"There are no device times for {who}, so no operator times, parts of a step or link speeds. They come "
+            "from device logs (device_N/data in a capture), which the profiler writes only if it records task times. "
+            "A source of events must include the type `summary`."
+        )
+    if captures and not any(capture["steps"] for capture in captures):
+        lines.append("No steps were found. They need step marks, graph executions, or launches that repeat.")
+    if types and set(types) <= {"summary"}:
+        lines.append("The source has only summaries, so findings and losses are not known.")
+    if report["collectives"] and not report["links"]:
+        lines.append("No transfers were recorded, so there are no link speeds. They need profiling level 1.")
+    if any(operator["op_type"] == UNKNOWN for operator in report["operators"]):
+        lines.append(f"Kernels whose names were not recorded are under `{UNKNOWN}`.")
+    ranks = Counter((capture["job"], capture["rank"]) for capture in captures if capture["rank"] is not None)
+    if repeated := sorted({rank for (_, rank), count in ranks.items() if count > 1}):
+        lines.append(
+            f"Several captures have rank {repeated[0]}, so this may be more than one run, and the figures mix them. "
+            "Give one run's folder, or label each job."
+        )
+    lines += (f"{name} lost data. {detail}".strip() for name, detail in losses)
+    if loss_count > len(losses):
+        lines.append(f"Data was lost in {counted(loss_count - len(losses), 'more place')}.")
+    return lines
