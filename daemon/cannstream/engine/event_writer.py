@@ -15,20 +15,31 @@ from cannstream.engine.cluster_topic import ClusterTopicWriter
 from cannstream.engine.event_filter import FILTERED_TYPES, EventFilter, is_rank_wanted
 from cannstream.engine.options import EventOptions
 from cannstream.events.encoding import Encoder
-from cannstream.events.table import Fields, Table
+from cannstream.events.table import EVENT_TYPES, Fields, Table
 from cannstream.events.types import job_of
 from cannstream.metrics.progress import Counters
 from cannstream.sinks.base import Chunk, Oversize, Sink
 from cannstream.state.checkpoint import Checkpoint
 from cannstream.state.revisions import Revisions
 
-_OBSERVED_TYPES = ("task", "hccl_op", "run", ACL_CALLS)
 # More events than are sent between two checkpoints.
 _MOST_UNSURE = 500_000
 
 
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """Says what must be worked out for an observer, which may be shown more."""
+
+    types: frozenset[str]
+    # Whether it is shown events whose stamps are far in the future.
+    strays: bool = False
+
+
+_METRICS_NEED = Needs(frozenset(EVENT_TYPES) - {"api", "fusion_op", "heartbeat"} | {ACL_CALLS})
+
+
 class Observer(Protocol):
-    """Counts events for metrics, sent or not."""
+    """Is shown a capture's events before they are filtered or encoded, sent or not."""
 
     def observe(self, table: Table) -> None: ...
 
@@ -44,6 +55,7 @@ class Delivery:
     revisions: Revisions
     # Of events that the sink dropped, which it may do after their capture has been closed.
     drops: Counters = field(default_factory=Counters)
+    observer_needs: Needs = _METRICS_NEED
 
 
 class EventWriter:
@@ -56,6 +68,7 @@ class EventWriter:
         labels = saved.labels | options.labels
         self.counters = Counters()
         self._delivery, self._capture_id, self._observer = delivery, capture_id, observer
+        self._observed = delivery.observer_needs if observer else Needs(frozenset())
         self._encoder = Encoder(options.encoding, capture_id, options.node, name, labels)
         self._key = f"{options.node}/{name}".encode()
         topic, job = options.kafka_cluster_topic, job_of(labels)
@@ -69,7 +82,7 @@ class EventWriter:
         self._heartbeat = Heartbeat(rank, saved.analyses.get("heartbeat")) if wants_heartbeat else None
         # The tables that it can use: metrics count what is not sent, too.
         self.needs = frozenset(options.types).union(
-            _OBSERVED_TYPES if observer else (),
+            self._observed.types,
             ["hccl_op"] * wants_heartbeat,
             self._filter.needs if self._filter else (),
         )
@@ -90,7 +103,7 @@ class EventWriter:
 
     def add(self, table: Table, *, is_stray: bool = False) -> Iterator[None]:
         """Events that are sent for the first time. Those with stray stamps would spoil the metrics of time."""
-        if self._observer and len(table) and not is_stray:
+        if self._observer and len(table) and (self._observed.strays or not is_stray):
             self._observer.observe(table)
         if self._heartbeat and table.type == "hccl_op" and len(table) and not is_stray:
             self._heartbeat.observe(table)
@@ -127,7 +140,7 @@ class EventWriter:
             yield from self._send(event_type, self._encoder.retractions(event_type, keys, times, rev))
 
     def wants(self, event_type: str) -> bool:
-        return self._observer is not None or event_type in self._sent_types
+        return event_type in self._observed.types or event_type in self._sent_types
 
     def emit(self, outputs: Iterable[AnalyzerOutput]) -> None:
         """Events that are made one by one."""

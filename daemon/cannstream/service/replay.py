@@ -10,7 +10,7 @@ from pathlib import Path
 from cannstream.capture.discovery import Finder, Location, outermost
 from cannstream.capture.info import read_clock, read_end_ns, read_info
 from cannstream.engine.engine import Engine
-from cannstream.engine.event_writer import Delivery
+from cannstream.engine.event_writer import Delivery, Observer
 from cannstream.engine.options import EventOptions
 from cannstream.errors import CommandError, describe
 from cannstream.metrics.progress import Counters
@@ -78,7 +78,9 @@ def complain(failures: Sequence[str], counters: Counters) -> None:
         raise CommandError(failures[-1])
 
 
-def replay_capture(location: Location, delivery: Delivery, counters: Counters) -> Iterator[float]:
+def replay_capture(
+    location: Location, delivery: Delivery, counters: Counters, observer: Observer | None = None
+) -> Iterator[float]:
     """Yields how much of the capture is done, wherever the caller may wait."""
     with location.open_host() as host:
         info = read_info(host)
@@ -88,7 +90,10 @@ def replay_capture(location: Location, delivery: Delivery, counters: Counters) -
         clock = read_clock(host, info)
         info, labels = identified(location, info, delivery.options)
         first = replace(Checkpoint.first(location.name, info, clock), labels=labels)
-        with host.enter("data") as data, closing(Engine(data, info, delivery, first, window_scale=2)) as engine:
+        with (
+            host.enter("data") as data,
+            closing(Engine(data, info, delivery, first, observer, window_scale=2)) as engine,
+        ):
             for steps in (engine.start(), engine.read(0, finished=True), engine.catch_up(clock, read_end_ns(host))):
                 yield from (0.0 for _ in steps)
             size, done, watermark = engine.backlog_bytes() or 1, 0.0, 0
