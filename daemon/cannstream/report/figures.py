@@ -4,13 +4,14 @@ import struct
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import median, median_low
 
 from cannstream.events.table import Fields
 
 MAX_POINTS = 2000
 # A step this many times as long as a typical one is a pause.
-PAUSE_FACTOR = 1.5
+PAUSE_FACTOR = 2
+_TYPICAL_FACTOR = 1.25
 
 
 class Sample:
@@ -31,9 +32,11 @@ class Sample:
         self._trim()
 
     def medians(self) -> list[int]:
+        """Rows begin with a duration. Those far above its median are left out, or one pause would skew a short job."""
         self._trim()
-        rows = (struct.unpack_from(f"<{len(row) // 8}d", row, 4) for row in self._rows)
-        return [round(median(column)) for column in zip(*rows, strict=True)]
+        rows = [struct.unpack_from(f"<{len(row) // 8}d", row, 4) for row in self._rows]
+        limit = _TYPICAL_FACTOR * abs(median_low(row[0] for row in rows))
+        return [round(median(column)) for column in zip(*(row for row in rows if row[0] <= limit), strict=True)]
 
     def _trim(self) -> None:
         self._rows = sorted(self._rows)[: self._size]

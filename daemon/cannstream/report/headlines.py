@@ -18,7 +18,7 @@ _MOST_JOBS = 5
 _GRAVEST = {"hang": 4.0, "mismatch": 3.0, "straggler": 2.0}
 _PARTS = {
     "compute_ns": "computing",
-    "exposed_communication_ns": "communication that no computing hides",
+    "exposed_communication_ns": "exposed communication",
     "idle_ns": "idle",
 }
 _BOUNDS = {"memory": "memory transfers"} | {unit: f"the {unit} unit" for unit in ("cube", "vector", "scalar")}
@@ -34,7 +34,7 @@ def duration(ns: float) -> str:
 
 def percent(part: float, whole: float) -> str:
     share = part / whole if whole > 0 else 0
-    return f"{share:.1%}" if 0 < share < 0.0995 else f"{share:.0%}"
+    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}" if 0 < share < 0.0995 else f"{share:.0%}"
 
 
 def whole_ns(time: Fields) -> int:
@@ -131,6 +131,11 @@ def _findings(report: Fields) -> Iterator[str]:
         subjects = dict.fromkeys(str(case["evidence"].get("op_type", "")) for case in cases)
         if others := [subject for subject in list(subjects)[1:] if subject]:
             sentences.append(f"The same goes for {_listed(others)}.")
+        elif len(groups := {case["group"] for case in cases if "group" in case}) > 1 and not first["ranks"]:
+            sentences.append(f"The same goes for {counted(len(groups) - 1, 'other group')}.")
+        if isinstance(calls := first["evidence"].get("host_calls_ns"), dict):
+            longest = [f"{name} ({duration(ns)})" for name, ns in calls.items() if isinstance(ns, int)][:3]
+            sentences += [f"The longest calls in the gaps were {_listed(longest)}."] if longest else []
         having = set(map(_capture_id, cases))
         if affected := [capture for capture_id, capture in captures.items() if capture_id in having]:
             sentences += _where(affected, sizes[job])
@@ -167,8 +172,8 @@ def _time(job: Fields) -> Iterator[str]:
         yield f"The {duration(whole_ns(time))} of device time divide into {_shares(time)}."
     exposed_ns, communication_ns = time["exposed_communication_ns"], time["communication_ns"]
     if exposed_ns > 0.1 * whole_ns(time):
-        hidden = percent(max(communication_ns - exposed_ns, 0), communication_ns)
-        yield f"Computing hides {hidden} of the communication, whose time includes waiting for other ranks."
+        hidden = percent(communication_ns - exposed_ns, communication_ns) if communication_ns > exposed_ns else "none"
+        yield f"Computing hides {hidden} of the communication. What is exposed includes waiting for other ranks."
 
 
 def _pauses(job: Fields) -> Iterator[str]:
@@ -214,7 +219,7 @@ def _operators(report: Fields) -> Iterator[str]:
 
 
 def notes(report: Fields, types: Collection[str], losses: Sequence[tuple[str, str]], loss_count: int) -> list[str]:
-    """`types` are those of the events that the source has, and `losses` the first few, each after its capture's name."""
+    """`types` are those of the source's events. `losses` are the first few, each with its capture's name."""
     captures, lines = report["captures"], []
     measured = [capture for capture in captures if capture["devices"]]
     if unmeasured := [capture for capture in captures if not capture["devices"]]:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import msgspec
@@ -12,11 +12,11 @@ from cannstream.capture.info import number_in
 from cannstream.events.table import Fields
 from cannstream.events.types import BOUNDS, OTHER, CaptureEvent, Event, FindingEvent, StepEvent, SummaryEvent, job_of
 from cannstream.report.figures import LongSteps, Sample, StepTimes
-from cannstream.report.headlines import headlines, notes, weightiest_first
-from cannstream.report.host import HostTotals
+from cannstream.report.headlines import headlines, notes, weightiest_first, whole_ns
+from cannstream.report.host import HOST_TOTALS, HostTotals
 
 # The event types that a report is made from.
-TYPES = ("summary", "finding", "step", "capture")
+TYPES = ("summary", "finding", "step", "capture", HOST_TOTALS)
 TIMES = ("compute_ns", "communication_ns", "exposed_communication_ns", "idle_ns")
 STEP_TIMES = ("duration_ns", *TIMES)
 # The time of a smaller transfer is mostly latency, so it says little about a link's speed.
@@ -62,10 +62,11 @@ class _Steps:
     sample: Sample = field(default_factory=lambda: Sample(_SAMPLED_STEPS))
     long: LongSteps = field(default_factory=LongSteps)
 
-    def add(self, event_id: str, count: int, total_ns: int, longest_ns: int, times: Iterable[int] = ()) -> None:
+    def add(self, event_id: str, count: int, total_ns: int, longest_ns: int, time: Fields | None = None) -> None:
+        """A host runs ahead of its device and then waits, so a step's length is the device's where that is known."""
         self.count += count
         self.total_ns += total_ns
-        self.sample.add(event_id, *(ns / count for ns in (total_ns, *times)))
+        self.sample.add(event_id, *(ns / count for ns in ((whole_ns(time), *time.values()) if time else [total_ns])))
         self.long.add(longest_ns)
 
     def figures(self) -> Fields:
@@ -105,7 +106,7 @@ class _Capture:
         device, times = self.devices[summary.device_id], {name: getattr(summary, name) for name in TIMES}
         device.time.update(times)
         if summary.steps > 0 and summary.steps_ns:
-            device.steps.add(summary.id, summary.steps, summary.steps_ns, summary.longest_step_ns or 0, times.values())
+            device.steps.add(summary.id, summary.steps, summary.steps_ns, summary.longest_step_ns or 0, times)
         operators, links = summary.operators, summary.links
         names: Iterable[str] = operators.op_type
         if len(self.operators) >= _KEPT_OPERATORS:
@@ -157,13 +158,13 @@ class _Capture:
 
 
 def _typical(stepped: Sequence[Fields]) -> Fields:
-    """The steps of several devices or captures, as those of one."""
+    """The steps of several devices or captures, as those of one. The mean of their parts still adds up."""
     if not stepped:
         return _Steps().figures()
-    by_loss = sorted((each["pauses"] for each in stepped), key=lambda pauses: tuple(pauses.values())[1:])
+    by_loss = sorted((each["pauses"] for each in stepped), key=lambda pauses: (pauses["lost_ns"], pauses["longest_ns"]))
     return {
         "steps": max(each["steps"] for each in stepped),
-        "step": {name: round(median(each["step"][name] for each in stepped)) for name in STEP_TIMES},
+        "step": {name: round(fmean(each["step"][name] for each in stepped)) for name in STEP_TIMES},
         "pauses": by_loss[len(by_loss) // 2],
     }
 
@@ -241,7 +242,9 @@ class _Report:
         capture, shapes, collectives = self._capture(summary, summary.rank), summary.shapes, summary.collectives
         capture.add(summary)
         for bound in BOUNDS:
-            for name, ns in zip(summary.operators.op_type, getattr(summary.operators, f"{bound}_bound_ns"), strict=False):
+            for name, ns in zip(
+                summary.operators.op_type, getattr(summary.operators, f"{bound}_bound_ns"), strict=False
+            ):
                 self._bounds[name][bound] += ns
         _add_pairs(self._collectives, collectives.op_type, collectives.count, collectives.total_ns)
         _add_pairs(self._shapes, zip(shapes.op_type, shapes.shape, strict=False), shapes.count, shapes.total_ns)

@@ -4,8 +4,8 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import msgspec
@@ -21,6 +21,7 @@ from cannstream.metrics.progress import Counters
 from cannstream.reader.files import CHUNK_BYTES
 from cannstream.reader.framing import Framing, JsonLines, Located, framing_for
 from cannstream.reader.source import ReadWarning, _events, _read_kafka, _settle
+from cannstream.report.host import HOST_TOTALS, HOST_TYPES, HostCounter, HostLedger, HostTotals
 from cannstream.service import allocation
 from cannstream.service.isolation import isolated
 from cannstream.service.replay import replay_capture, search
@@ -39,70 +40,100 @@ def is_folder(source: str) -> bool:
 def settled_events(
     sources: Sequence[str], kafka: KafkaOptions, types: Collection[str], problems: list[str]
 ) -> Iterator[Event]:
-    """Each event once, however many sources hold it. Adds a line to `problems` for each capture that cannot be read."""
-    return _settle(_revisions(sources, kafka, types, problems))
+    """Each event once, however many sources hold it. Adds a line to `problems` for each capture that cannot be read.
+
+    If `types` has `HOST_TOTALS` and the sources have no summary, each capture's `HostTotals` come last.
+    """
+    with closing(_Reading(types, problems)) as reading:
+        yield from _settle(reading.revisions(sources, kafka))
+        yield from reading.host_totals()
 
 
-def _revisions(
-    sources: Sequence[str], kafka: KafkaOptions, types: Collection[str], problems: list[str]
-) -> Iterator[Event]:
-    locations, failures = search([Path(source) for source in sources if is_folder(source)])
-    problems += failures
-    # Settling takes all of this in one go, so no other code runs while warnings are diverted.
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", ReadWarning)
-        warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
-        for source in dict.fromkeys(source for source in sources if not is_folder(source)):
-            values = _read_kafka(source, kafka, False) if is_kafka(source) else _read_stream(source, types)
-            yield from _events("standard input" if source == "-" else source, _of_types(values, types))
-    if locations:
-        allocation.tune()
-    for location in locations:
-        yield from _events(str(location.path), _replayed(location, types, problems))
+class _Reading:
+    """One pass over some sources. It counts the hosts' work until a summary shows that there is better to report."""
 
+    def __init__(self, types: Collection[str], problems: list[str]) -> None:
+        self._types, self._problems = tuple(name for name in types if name != HOST_TOTALS), problems
+        self._counts_hosts = HOST_TOTALS in types
+        self._ledger, self._replayed_totals = HostLedger(), list[HostTotals]()
 
-def _of_types(values: Iterator[Located], types: Collection[str]) -> Iterator[Located]:
-    """Leaves in what is not an event, so that it is warned about."""
-    for located in values:
-        name = located[2].get("type") if isinstance(located[2], dict) else None
-        if not isinstance(name, str) or name in types:
-            yield located
+    def close(self) -> None:
+        self._ledger.close()
 
+    def revisions(self, sources: Sequence[str], kafka: KafkaOptions) -> Iterator[Event]:
+        locations, failures = search([Path(source) for source in sources if is_folder(source)])
+        self._problems += failures
+        # Settling takes all of this in one go, so no other code runs while warnings are diverted.
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", ReadWarning)
+            warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
+            for source in dict.fromkeys(source for source in sources if not is_folder(source)):
+                values = _read_kafka(source, kafka, False) if is_kafka(source) else self._read_stream(source)
+                for event in _events("standard input" if source == "-" else source, self._wanted(values)):
+                    if self._counts_hosts and event.type in HOST_TYPES:
+                        self._ledger.captures.setdefault(event.id.partition("-")[0], event)
+                    if event.type in self._types:
+                        self._counts_hosts &= event.type != "summary"
+                        yield event
+        if locations:
+            allocation.tune()
+        for location in locations:
+            with isolated(location, self._note_failure):
+                yield from self._replay(location)
 
-def _read_stream(source: str, types: Collection[str]) -> Iterator[Located]:
-    """Whole JSON lines of other types are not even decoded, since they are most of a file."""
-    unwanted = tuple(_OPENING + f'"{name}"'.encode() for name in EVENT_TYPES if name not in types)
-    framing: Framing | None = None
-    pending, final = b"", False
-    with nullcontext(sys.stdin.buffer) if source == "-" else open(source, "rb") as stream:
-        while not final:
-            chunk = stream.read(CHUNK_BYTES)
-            data, final = pending + chunk, not chunk
-            if not data:
-                return
-            framing = framing or framing_for(data)
-            if isinstance(framing, JsonLines):
-                *lines, tail = data.split(b"\n")
-                # Emptied, and not removed, so that warnings give true line numbers.
-                kept = [b"" if _is_whole(line, unwanted) else line for line in lines]
-                data = b"\n".join([*kept, tail])
-            pending = data[(yield from framing.split(data, more_at_hand=not final, final=final)) :]
+    def host_totals(self) -> Iterable[HostTotals]:
+        if not self._counts_hosts:
+            return ()
+        return {totals.id: totals for totals in (*self._ledger.totals(), *self._replayed_totals)}.values()
 
+    def _wanted(self, values: Iterator[Located]) -> Iterator[Located]:
+        """Leaves in what is not an event, to be warned about, and one event, to show that the source has any."""
+        is_first = True
+        for located in values:
+            event = located[2]
+            if not isinstance(event, dict) or not isinstance(name := event.get("type"), str):
+                yield located
+                continue
+            is_doubtful = self._counts_hosts and name in HOST_TYPES and not self._ledger.add(event)
+            if name in self._types or is_doubtful or is_first:
+                yield located
+            is_first = False
 
-def _is_whole(line: bytes, openings: tuple[bytes, ...]) -> bool:
-    """A writer that died in mid-line leaves another event on the same line."""
-    return line.startswith(openings) and line.endswith(b"}") and line.find(_OPENING, 1) < 0
+    def _read_stream(self, source: str) -> Iterator[Located]:
+        framing: Framing | None = None
+        pending, final = b"", False
+        with nullcontext(sys.stdin.buffer) if source == "-" else open(source, "rb") as stream:
+            while not final and (data := pending + (chunk := stream.read(CHUNK_BYTES))):
+                if isinstance(framing, JsonLines):
+                    data = _only(data, (*self._types, *HOST_TYPES) if self._counts_hosts else self._types)
+                framing, final = framing or framing_for(data), not chunk
+                pending = data[(yield from framing.split(data, more_at_hand=not final, final=final)) :]
 
-
-def _replayed(location: Location, types: Collection[str], problems: list[str]) -> Iterator[Located]:
-    def note_failure(location: Location, error: Exception) -> None:
-        log.debug("reading %s failed", location.path, exc_info=error)
-        problems.append(f"cannot read {location.path}: {describe(error)}")
-
-    chunks: list[Chunk] = []
-    delivery = Delivery(EventOptions(types=tuple(types)), ImmediateSink(chunks.append), Revisions())
-    with isolated(location, note_failure):
-        for _ in replay_capture(location, delivery, Counters()):
-            for chunk in chunks:
-                yield from (("event", at, msgspec.json.decode(event)) for at, event in enumerate(chunk.events))
+    def _replay(self, location: Location) -> Iterator[Event]:
+        chunks: list[Chunk] = []
+        delivery = Delivery(EventOptions(types=self._types), ImmediateSink(chunks.append), Revisions())
+        counter, event = HostCounter() if self._counts_hosts else None, None
+        for _ in replay_capture(location, delivery, Counters(), counter):
+            bodies = (body for chunk in chunks for body in chunk.events)
+            for event in _events(location.name, (("event", 0, msgspec.json.decode(body)) for body in bodies)):
+                self._counts_hosts &= event.type != "summary"
+                yield event
             chunks.clear()
+        if counter and event:
+            self._replayed_totals.append(counter.totals(event))
+
+    def _note_failure(self, location: Location, error: Exception) -> None:
+        log.debug("reading %s failed", location.path, exc_info=error)
+        self._problems.append(f"cannot read {location.path}: {describe(error)}")
+
+
+def _only(data: bytes, types: Collection[str]) -> bytes:
+    """Empties the whole JSON lines of other types, which are most of a file. Line numbers stay true."""
+    others = tuple(_OPENING + f'"{name}"'.encode() for name in EVENT_TYPES if name not in types)
+    *lines, tail = data.split(b"\n")
+    # A writer that died in mid-line leaves another event on the same line.
+    kept = [
+        b"" if line.startswith(others) and line.endswith(b"}") and line.find(_OPENING, 1) < 0 else line
+        for line in lines
+    ]
+    return b"\n".join([*kept, tail])

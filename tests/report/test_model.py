@@ -1,0 +1,156 @@
+"""The report's figures and sentences, from made-up summaries."""
+
+import io
+import random
+import tracemalloc
+
+import pytest
+from rich.cells import cell_len
+
+from cannstream import CaptureEvent, CollectiveTotals, FindingEvent, LinkTotals, OperatorTotals, SummaryEvent
+from cannstream.report.model import build_report
+from cannstream.report.text import print_report
+
+MS = 1_000_000
+
+
+def common(kind, rank, suffix, job=None):
+    labels = {"job": job} if job else {}
+    names = {"id": f"{job}{rank}-{suffix}", "node": "n", "capture": f"PROF_{rank}", "labels": labels}
+    return {"v": 1, "type": kind, "rev": 1} | names
+
+
+def summary(rank, step=0, *, job=None, device=0, compute=600, idle=100, **fields):
+    ns = (compute + 300 + idle) * MS
+    figures = {"time_ns": step * 1000 * MS, "end_ns": step * 1000 * MS + ns, "rank": rank, "device_id": device}
+    figures |= {"steps": 1, "first_step": step, "steps_ns": ns, "shortest_step_ns": ns, "longest_step_ns": ns}
+    figures |= {"compute_ns": compute * MS, "communication_ns": 400 * MS, "exposed_communication_ns": 300 * MS}
+    figures |= {"idle_ns": idle * MS, "operators": operators("MatMul", compute * MS)}
+    return SummaryEvent(**common("summary", rank, f"summary-{device}-{step}", job), **figures | fields)
+
+
+def operators(name, total_ns, **bounds):
+    return OperatorTotals(op_type=(name,), count=(2,), total_ns=(total_ns,), **bounds)
+
+
+def talking(rank, groups, links, job=None):
+    """`groups` gives this rank's place in each. A link is its kind, group, peer, count, time and bytes."""
+    ones = (1,) * len(groups)
+    own = CollectiveTotals(
+        op_type=("allreduce",) * len(groups), group=(*groups,), rank=(*groups.values(),), count=ones, total_ns=ones
+    )
+    columns = dict(zip(LinkTotals.__struct_fields__, zip(*links, strict=True), strict=False))
+    return summary(rank, job=job, collectives=own, links=LinkTotals(**columns))
+
+
+def finding(rank, rule, state="open", **evidence):
+    words = {"summary": f"Some {rule}.", "advice": f"Mend {rule}."}
+    return FindingEvent(**common("finding", rank, rule), time_ns=0, rule=rule, state=state, evidence=evidence, **words)
+
+
+def text_of(events, file=None):
+    file = file or io.StringIO()
+    print_report(build_report(events), file)
+    file.seek(0)
+    return file.read()
+
+
+def test_a_pause_is_told_apart_from_the_typical_step():
+    report = build_report(summary(0, step, idle=3100 if step == 7 else 100) for step in range(17))
+    [capture] = report["captures"]
+    assert (capture["steps"], capture["step"]["duration_ns"], capture["step"]["idle_ns"]) == (17, 1000 * MS, 100 * MS)
+    assert capture["time"]["idle_ns"] == 4700 * MS
+    assert report["headlines"][0] == (
+        "A typical step takes 1.00 s: 60% computing, 30% exposed communication and 10% idle."
+    )
+    assert "1 step of 17 took far longer, 4.00 s. That cost 3.00 s, or 15% of the time." in report["headlines"]
+
+
+def test_a_long_job_takes_no_more_memory_and_its_order_does_not_matter(monkeypatch):
+    monkeypatch.setattr("cannstream.report.figures.MAX_POINTS", 400)
+    events = [summary(0, step, compute=500 + step % 97) for step in range(1600)]
+
+    def peak(count):
+        tracemalloc.start()
+        report = build_report(events[:count])
+        try:
+            return tracemalloc.get_traced_memory()[1], report
+        finally:
+            tracemalloc.stop()
+
+    (short, _), (long, report) = peak(400), peak(1600)
+    assert long < 1.5 * short
+    assert len(report["step_times"]) == 400
+    random.Random(1).shuffle(events)
+    assert build_report(events) == report
+
+
+def test_peers_are_ranks_of_the_same_job_and_groups_are_merged():
+    links = [("HCCS", "a", 1, 1, 10, 100), ("HCCS", "b", 0, 1, 20, 200), ("ROCE", "c", 5, 1, 30, 300)]
+    events = [talking(4, {"a": 0, "b": 1}, links, "x"), talking(6, {"a": 1, "b": 0}, [], "x")]
+    report = build_report([*events, talking(9, {"a": 1, "c": 5}, [], "y")])
+    keys = ("peer", "link", "bytes", "transfer_ns", "group", "group_peer")
+    assert [tuple(link[key] for key in keys) for link in report["captures"][0]["links"]] == [
+        (6, "HCCS", 300, 30, None, None),
+        (None, "ROCE", 300, 30, "c", 5),
+    ]
+    assert [(job["job"], job["captures"]) for job in report["jobs"]] == [("x", 2), ("y", 1)]
+    assert report["headlines"][0].startswith("Job x: A typical step")
+
+
+def test_only_large_transfers_can_make_a_link_slow():
+    def report(size):
+        peers = [("HCCS", "g", peer, 1, size // (5 if peer == 3 else 20), size) for peer in (1, 2, 3)]
+        return build_report([talking(rank, {"g": rank}, peers if rank == 0 else []) for rank in range(4)])
+
+    slow = "The HCCS link of rank 0 with rank 3 carries 5.0 GB/s, where 20.0 GB/s is usual."
+    assert slow in report(20_000_000)["headlines"]
+    small = report(20_000)
+    assert small["links"][0]["gb_per_s"] is None
+    assert not any("link" in line for line in small["headlines"])
+
+
+def test_a_capture_adds_up_its_devices_and_needs_no_rank_or_steps():
+    events = [summary(None, device=number, steps=0) for number in (0, 1)]
+    [capture] = build_report(events)["captures"]
+    assert (capture["rank"], capture["steps"], capture["step"]) == (None, 0, None)
+    assert capture["time"]["compute_ns"] == 1200 * MS
+    assert "PROF_None, device 1" in text_of(events)
+    assert "No steps were found" in text_of(events)
+
+
+def test_findings_come_first_grouped_and_by_weight():
+    events = [summary(rank) for rank in range(3)]
+    events += [finding(rank, "memory_calls", total_ns=20 * MS) for rank in range(3)]
+    events += [finding(1, "ai_cpu_operator", op_type="MatMul"), finding(2, "idle_device", "cleared", idle_ns=9)]
+    assert build_report(events)["headlines"][:3] == [
+        "Some ai_cpu_operator. Only rank 1 has this finding. Mend ai_cpu_operator.",
+        "Some memory_calls. All 3 ranks have this finding. Mend memory_calls.",
+        "No longer so: Some idle_device. Only rank 2 has this finding.",
+    ]
+
+
+def test_what_bounds_an_operator_and_what_was_lost_are_said():
+    bounded = summary(0, operators=operators("Add", 9, vector_bound_ns=(2,), memory_bound_ns=(7,)))
+    lost = CaptureEvent(**common("capture", 0, "lost"), time_ns=0, state="lost", capture_id="c", detail="It is gone.")
+    report = build_report([bounded, lost])
+    assert report["headlines"][-1] == "Add takes the most kernel time, 100%, and is bound by memory transfers."
+    assert report["notes"] == ["PROF_0 lost data. It is gone."]
+
+
+def test_many_ranks_show_their_extremes():
+    text = text_of([summary(rank, compute={700: 900, 5: 100}.get(rank, 600)) for rank in range(1024)])
+    assert "Rank 700 computes longest: 900 ms a step, 50% above the median rank." in text
+    assert all(words in text for words in ("median of 1,024", "most computing: rank 700", "least computing: rank 5 "))
+    assert len(text.splitlines()) < 40
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
+@pytest.mark.parametrize("name", ["矩阵乘法" * 30, "\x1b[2J\r\n\t\u202e" * 9, "[bold red]x[/oops] :smile:", "W" * 500])
+def test_any_name_stays_text_within_80_columns(name, encoding, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    events = [summary(None, job=f"{name}{job}", operators=operators(name, 5)) for job in range(2)]
+    events.append(talking(0, {name: 0}, [(name, name, peer, 1, 10**6, 10**7) for peer in (1, 2)], name))
+    text = text_of(events, io.TextIOWrapper(io.BytesIO(), encoding))
+    assert all(cell_len(line) <= 80 and line.isprintable() for line in text.split("\n"))
+    assert not name.startswith("[") or f"  {name}  " in text
