@@ -44,10 +44,17 @@ def test_logs_come_in_bursts_and_the_rest_at_the_stop(tmp_path):
     sizes = []
     for step in range(1, 9):
         job.advance(job.origin.stamp + step * STEP_NS)
-        sizes.append(sum(path.stat().st_size for path in tmp_path.glob("*/device_0/data/*")))
+        sizes.append(sum(path.stat().st_size for path in tmp_path.glob("*/device_0/data/stars_soc*")))
     assert set(sizes) == {0, BURST_BYTES}
     job.stop(job.origin.stamp + 8 * STEP_NS)
-    assert next(tmp_path.glob("*/device_0/data/*.slice_0")).stat().st_size > BURST_BYTES
+    assert next(tmp_path.glob("*/device_0/data/stars_soc*.slice_0")).stat().st_size > BURST_BYTES
+
+
+def test_counters_tell_what_bounds_the_kernels(tmp_path):
+    simulate(tmp_path, steps=1)
+    ran = winners(cannstream("replay", tmp_path, "--types", "run").stdout)
+    bounds = {(run["task_type"], run["bound"]) for run in ran if "counters" in run}
+    assert bounds == {("KERNEL_AICORE", "cube"), ("KERNEL_AIVEC", "memory")}
 
 
 def test_a_hang_leaves_the_peers_in_a_wait_that_never_ends(tmp_path):

@@ -30,6 +30,7 @@ from cannstream.capture.folder import Folder
 from cannstream.capture.info import CaptureError, read_clock, read_end_ns, read_info
 from cannstream.capture.records import KINDS
 from cannstream.state import checkpoint
+from support.counters import write_counted_job
 from support.engine import Live, finish, replayed
 from support.tangles import START, arrive, write_tangle
 
@@ -134,6 +135,24 @@ def captures(rng, folder):
     assert live.settled(*types) == expected.settled(*types), "following and replaying differ"
 
 
+def counters(rng, folder):
+    """Damaged counter files cost no run, and give the same runs whether they are followed or replayed."""
+    source, target = folder / "whole/PROF", folder / "live/PROF"
+    count = write_counted_job(source, rng)
+    for path in sorted(source.glob("device_0/data/[fl]*[0-9]")):
+        path.write_bytes(mutated(path.read_bytes(), rng))
+        path.with_name(f"{path.name}.done").write_text(f"filesize:{path.stat().st_size}\n")
+    expected, arriving = replayed(source).settled("run"), arrive(source, target, rng, pieces=12)
+    next(arriving)
+    with Live(target) as live:
+        for _ in arriving:
+            if rng.random() < 0.3:
+                live.step()
+        live.end()
+    assert len(expected) == count, "runs were lost"
+    assert live.settled("run") == expected, "following and replaying differ"
+
+
 @cache
 def saved_midway(number):
     with Live(original(number)) as live:
@@ -179,7 +198,7 @@ def checkpoints(rng, _):
         live.save()
 
 
-TARGETS = {target.__name__: target for target in (records, dictionaries, controls, captures, checkpoints)}
+TARGETS = {target.__name__: target for target in (records, dictionaries, controls, captures, counters, checkpoints)}
 
 
 def _out_of_time(*_):

@@ -19,7 +19,8 @@ READING = Reading(Clock(1, 1, 1.0))
 
 
 @pytest.mark.parametrize(
-    ("targets", "cases"), [(("records", "dictionaries", "controls"), 200), (("captures",), 3), (("checkpoints",), 25)]
+    ("targets", "cases"),
+    [(("records", "dictionaries", "controls"), 200), (("captures", "counters"), 3), (("checkpoints",), 25)],
 )
 def test_a_short_run_finds_nothing(targets, cases):
     command = [sys.executable, HERE / "fuzzer.py", f"--cases={cases}", *(f"--target={name}" for name in targets)]

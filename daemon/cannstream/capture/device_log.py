@@ -7,13 +7,14 @@ two words that name its stream and task, `type` its queue entry type, and `reque
 import numpy as np
 
 from cannstream.capture.decode import OpenEdges
-from cannstream.capture.records import EDGE, NO_ID, SPAN, Flags, Ints, Kind, Records
+from cannstream.capture.records import EDGE, NO_ID, SPAN, Flags, Ints, Kind, Records, Rows
 
 DEVICE_LOG = Kind("stars_soc", SPAN, 64)
 # The chips whose device logs have this layout.
 READABLE_PLATFORMS = (5, 7)
 
-_MAGIC = 0x6BD3
+MAGIC = 0x6BD3
+_MAGIC = MAGIC.to_bytes(2, "little")
 _RAW = np.dtype(
     {"names": ["head", "magic", "ids", "stamp", "context"], "formats": ["<u2", "<u2", "<u4", "<i8", "<u2"],
      "offsets": [0, 2, 4, 8, 18], "itemsize": 64}
@@ -27,11 +28,7 @@ _FIRST_CONTEXT_FUNCTION = 0x22
 
 def decode_edges(data: bytes, place: int, max_stamp: int) -> tuple[Records, Ints]:
     """The sound records, and where each ends."""
-    raw = np.frombuffer(data, _RAW, len(data) // 64)
-    starts = np.arange(0, 64 * len(raw), 64)
-    if not (raw["magic"] == _MAGIC).all():
-        starts = np.array(_walk(data), np.int64)
-        raw = np.frombuffer(b"".join(data[start : start + 64] for start in starts.tolist()), _RAW)
+    raw, starts = cut_records(data, _RAW)
     rows, function = np.zeros(len(raw), SPAN), raw["head"] & 0x3F
     rows["level"], rows["type"], rows["thread"] = _ROLES[function], raw["head"] >> 10, raw["ids"]
     rows["request"] = np.where(function >= _FIRST_CONTEXT_FUNCTION, raw["context"], np.uint32(NO_ID))
@@ -40,17 +37,28 @@ def decode_edges(data: bytes, place: int, max_stamp: int) -> tuple[Records, Ints
     return Records(rows, starts + place).where(sound), starts[sound] + 64
 
 
-def _walk(data: bytes) -> list[int]:
-    magic, starts, start = _MAGIC.to_bytes(2, "little"), [], 0
-    while (start := data.find(magic, start + 2) - 2) >= 0 and start + 64 <= len(data):
-        followed_well = magic.startswith(data[start + 66 : start + 68])
+def cut_records(data: bytes, layout: np.dtype[np.void]) -> tuple[Rows, Ints]:
+    """A device's records, each of which has the magic number in its second word, and where each starts."""
+    size = layout.itemsize
+    raw = np.frombuffer(data, layout, len(data) // size)
+    # What follows the last whole record tells whether that was a short write.
+    if (raw["magic"] == MAGIC).all() and _MAGIC.startswith(data[raw.nbytes + 2 : raw.nbytes + 4]):
+        return raw, np.arange(0, size * len(raw), size)
+    starts = _walk(data, size)
+    return np.frombuffer(b"".join(data[start : start + size] for start in starts), layout), np.array(starts, np.int64)
+
+
+def _walk(data: bytes, size: int) -> list[int]:
+    magic, starts, start = _MAGIC, [], 0
+    while (start := data.find(magic, start + 2) - 2) >= 0 and start + size <= len(data):
+        followed_well = magic.startswith(data[start + size + 2 : start + size + 4])
         # After a short write, the next record starts inside this one, and is itself followed well.
-        inner = -1 if followed_well else data.find(magic, start + 3, start + 67) - 2
-        if inner > start and magic.startswith(data[inner + 66 : inner + 68]):
+        inner = -1 if followed_well else data.find(magic, start + 3, start + size + 3) - 2
+        if inner > start and magic.startswith(data[inner + size + 2 : inner + size + 4]):
             start = inner
         else:
             starts.append(start)
-            start += 64
+            start += size
     return starts
 
 

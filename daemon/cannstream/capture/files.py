@@ -13,7 +13,7 @@ from cannstream.capture.index import Extents
 from cannstream.capture.losses import Loss, take_all
 from cannstream.capture.outliers import Gap, NewestStamps
 from cannstream.capture.records import Ints, Records
-from cannstream.capture.slices import Listing, list_slices
+from cannstream.capture.slices import Listing, is_counter_file, list_slices
 from cannstream.capture.stream import BLOCK_BYTES, Stream
 
 # A long capture has many files. Listing them may take this share of the time at most.
@@ -71,8 +71,11 @@ class Prefix:
 class CaptureFiles:
     """Indexes whatever is appended to a data folder, and keeps none of it in memory but the names."""
 
-    def __init__(self, data: Folder, max_stamp: int, tick_ns: float, newest: NewestStamps) -> None:
-        self._data, self._max_stamp, self._tick_ns = data, max_stamp, tick_ns
+    def __init__(
+        self, data: Folder, max_stamp: int, tick_ns: float, newest: NewestStamps, *, of_counters: bool = False
+    ) -> None:
+        """Counter files are followed apart from the rest, so that their stamps have no say in what the present is."""
+        self._data, self._max_stamp, self._tick_ns, self._of_counters = data, max_stamp, tick_ns, of_counters
         self._losses: list[Loss] = []
         self.newest = newest
         # Set by the owner once the job has ended cleanly. No stamp up to it has strayed.
@@ -133,6 +136,11 @@ class CaptureFiles:
         cursors = {name: self._followers[name].cursor for name in sorted(self._followers)}
         return Prefix(self.streams, cursors, dict(self.dictionaries.bookmarks))
 
+    def summary(self, watermark: int) -> dict[str, tuple[Cursor, Extents]]:
+        """What `restore` takes."""
+        cursors = self.prefix().cursors.items()
+        return {name: (cursor, self.streams[name].index.summary(cursor.tail, watermark)) for name, cursor in cursors}
+
     def restore(self, streams: dict[str, tuple[Cursor, Extents]], bookmarks: dict[str, Bookmark]) -> Iterator[int]:
         for name, (cursor, extents) in streams.items():
             follower = self._add_stream(name, cursor)
@@ -182,7 +190,8 @@ class CaptureFiles:
             detail = "Links, FIFOs and devices among the slices are not read."
             self._losses.append(Loss("damaged", "not-plain", detail, name))
         for name in self.listing.streams.keys() - self.streams.keys():
-            self._add_stream(name)
+            if is_counter_file(name) == self._of_counters:
+                self._add_stream(name)
         for name, stream in self.streams.items():
             stream.slices = self.listing.streams.get(name, [])
             oldest = stream.place(stream.slices[0]) if stream.slices else self._followers[name].cursor.end

@@ -209,6 +209,7 @@ class DeviceInfo:
     tick_ns: float
     ai_cores: int | None
     vector_cores: int | None
+    core_mhz: int | None
 
 
 def device_numbers(capture: Folder) -> list[int]:
@@ -229,7 +230,7 @@ def read_device_info(folder: Folder, number: int, host: CaptureInfo) -> DeviceIn
     monotonic_ns = on_host[b"clock_monotonic_raw"] + round(on_host.get(b"cntvct_diff", 0) * host.tick_ns)
     if anchor_stamp >= 2**63 or monotonic_ns >= 2**61:
         raise CaptureError(f"device_{number} has a clock anchor out of range")
-    cores = (number_in(device.get(name)) for name in ("ai_core_num", "aiv_num"))
+    cores = (number_in(device.get(name)) for name in ("ai_core_num", "aiv_num", "aic_frequency"))
     return DeviceInfo(anchor_stamp, monotonic_ns, 1000 / megahertz, *cores)
 
 

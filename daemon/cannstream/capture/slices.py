@@ -11,7 +11,7 @@ from cannstream.capture.info import device_numbers
 from cannstream.capture.records import KINDS
 
 _SLICE = re.compile(r"((?:un)?aging\.(\w+\.\w+))\.slice_(0|[1-9][0-9]{0,8})", re.ASCII)
-_DEVICE_SLICE = re.compile(r"(stars_soc\.data\.[0-9]{1,3})\.slice_(0|[1-9][0-9]{0,8})")
+_DEVICE_SLICE = re.compile(r"((?:stars_soc|ffts_profile|lpmFreqConv)\.data\.[0-9]{1,3})\.slice_(0|[1-9][0-9]{0,8})")
 _DICTIONARIES = ("additional.hash_dic", "additional.type_info_dic")
 
 
@@ -51,6 +51,15 @@ def list_slices(data: Folder) -> Listing:
 def is_stream(name: str) -> bool:
     found = _SLICE.fullmatch(f"{name}.slice_0")
     return found[2] in KINDS if found else bool(_DEVICE_SLICE.fullmatch(f"{name}.slice_0"))
+
+
+def is_device_file(name: str) -> bool:
+    return bool(_DEVICE_SLICE.fullmatch(name))
+
+
+def is_counter_file(name: str) -> bool:
+    """Whether a stream or slice holds a device's counters or clock rates."""
+    return name.startswith(("ffts_profile.", "lpmFreqConv."))
 
 
 def is_dictionary(name: str) -> bool:

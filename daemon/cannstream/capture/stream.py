@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import cast
 
+from cannstream.capture.counters import CLOCK_RATES, COUNTERS, decode_clock_rates, decode_counters
 from cannstream.capture.decode import MAX_RECORD_BYTES, Decoded, OpenEdges, decode, pair
 from cannstream.capture.device_log import DEVICE_LOG, decode_edges, pair_runs
 from cannstream.capture.folder import Folder
@@ -15,6 +16,8 @@ BLOCK_BYTES = 4 * MAX_RECORD_BYTES
 MAX_SLICE_BYTES = 1 << 30
 _RUN_BYTES = 4 << 20
 _FRESH_BLOCKS = 4
+_DEVICE_KINDS = {kind.tag: kind for kind in (DEVICE_LOG, COUNTERS, CLOCK_RATES)}
+_DEVICE_DECODERS = {DEVICE_LOG.tag: decode_edges, COUNTERS.tag: decode_counters, CLOCK_RATES.tag: decode_clock_rates}
 
 
 class Stream:
@@ -23,7 +26,7 @@ class Stream:
     def __init__(self, name: str, data: Folder, max_stamp: int) -> None:
         self.name = name
         prefix, kind = name.split(".", 1)
-        self.kind = DEVICE_LOG if prefix == DEVICE_LOG.tag else KINDS[kind]
+        self.kind = _DEVICE_KINDS.get(prefix) or KINDS[kind]
         self.aging = prefix != "unaging"
         self.index = Index()
         # The numbers of the slices on disk, as last listed.
@@ -48,14 +51,16 @@ class Stream:
         return self._data.read(self.file_at(place), size, place & OFFSET_MASK)
 
     def decode(self, data: bytes, place: int) -> Decoded:
-        if self.kind is DEVICE_LOG:
-            return Decoded(*decode_edges(data, place, self._max_stamp))
+        if decoder := _DEVICE_DECODERS.get(self.kind.tag):
+            return Decoded(*decoder(data, place, self._max_stamp))
         return decode(self.kind, data, place, self._max_stamp)
 
     def whole(self, records: Records, open_edges: OpenEdges) -> tuple[Records, OpenEdges, OpenEdges]:
         """As `decode.pair`, for records of any kind."""
         if self.kind is DEVICE_LOG:
             return pair_runs(records, open_edges)
+        if self.kind.tag in _DEVICE_KINDS:
+            return records.where(records["level"] != 0), {}, {}
         return pair(records, open_edges) if self.kind.layout is SPAN else (records, {}, {})
 
     def fetch(self, first_stamp: int, last_stamp: int, end: int, start: int = 0) -> Iterator[Records]:

@@ -8,6 +8,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
+from cannstream.capture.slices import is_device_file
 from cannstream.events.table import Ints
 
 # The columns of a history. A row whose KIND is HOLE has not arrived, or was withdrawn.
@@ -190,7 +191,7 @@ class RankCapture:
     @property
     def whole_after_ns(self) -> float:
         """No host record is missing after this time. A loss that does not say where it ends may be anywhere."""
-        losses = (note for note in self.notes.values() if note.state == "lost" and "stars_soc" not in (note.file or ""))
+        losses = (note for note in self.notes.values() if note.state == "lost" and not is_device_file(note.file or ""))
         return math.inf if self.too_many_losses else max((note.end_ns or math.inf for note in losses), default=-1)
 
     @property

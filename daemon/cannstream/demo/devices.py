@@ -10,10 +10,19 @@ from itertools import zip_longest
 from math import inf
 from typing import NamedTuple
 
-from cannstream.demo.records import TaskType, run_edge
+from cannstream.demo.records import Core, TaskType, kernel_counters, run_edge
+from cannstream.demo.writer import CORE_MHZ
 
 DISPATCH_NS = 20_000
 BETWEEN_TASKS_NS = 1_000
+COUNTERS = {"ai_core_metrics": "PipeUtilization"} | dict.fromkeys(
+    ("ai_core_profiling_events", "aiv_profiling_events"), "0x8,0xa,0x9,0xb,0xc,0xd,0x54,0x55"
+)
+# Each kind of kernel's core, how many it keeps busy, and the cycles and those events in a hundred cycles.
+_COUNTED = {
+    TaskType.KERNEL_AICORE: (Core.AI_CORE, 22, (100, 0, 86, 21, 48, 63, 4, 9, 0)),
+    TaskType.KERNEL_AIVEC: (Core.AI_VECTOR_CORE, 40, (100, 31, 0, 12, 0, 78, 35, 3, 0)),
+}
 
 
 class SubmittedTask(NamedTuple):
@@ -51,6 +60,10 @@ class SimulatedDevice:
         self._log_run(task, begin, end)
         if task.type == TaskType.KERNEL_MIX_AIC:
             self._log_run(task, begin + 500, end - 500, context=0)
+        if task.type in _COUNTED and end < inf:
+            core, cores, shares = _COUNTED[task.type]
+            counts = [task.nanoseconds * CORE_MHZ * cores * share // 100_000 for share in shares]
+            self._log.append((int(end), kernel_counters(int(end), task.task_id, core, counts, stream=task.stream)))
 
     def take_log(self) -> list[tuple[int, bytes]]:
         """The new records with their stamps, in order of time."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import inf
 from pathlib import Path
 
-from cannstream.demo.devices import SimulatedDevice, run_together
+from cannstream.demo.devices import COUNTERS, SimulatedDevice, run_together
 from cannstream.demo.eager import STEP_NS, EagerRank
 from cannstream.demo.records import HostRecord
 from cannstream.demo.slices import SLICE_BYTES
@@ -85,7 +85,9 @@ class Job:
             path = folder / f"PROF_000001_{began}_{pid:08}DEMO"
             process = Process(pid, "cannstream-demo", rank=rank)
             writer = CaptureWriter(path, process, self.origin, slice_bytes=slice_bytes, storage_limit=storage_limit)
-            device = writer.device(rank, burst_bytes=BURST_BYTES, slice_bytes=slice_bytes) if device_logs else None
+            device = None
+            if device_logs:
+                device = writer.device(rank, burst_bytes=BURST_BYTES, slice_bytes=slice_bytes, counters=COUNTERS)
             self._profilers.append(_RankProfiler(EagerRank(rank, ranks, pid, self.origin.stamp), writer, device))
 
     def advance(self, stamp: int) -> None:

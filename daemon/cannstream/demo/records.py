@@ -246,6 +246,20 @@ def run(begin: int, end: int, task: int, *, stream: int = 1, context: int | None
     )
 
 
+class CounterRecord(bytes):
+    """A device's record that goes to its counter file, and not to its log."""
+
+
+def kernel_counters(
+    end: int, task: int, core: Core, counts: Sequence[int], *, stream: int = 1, of_block: bool = False
+) -> CounterRecord:
+    """`counts` is the cycles and eight events. `of_block`: they are of a MIX kernel's second kind of core."""
+    subtask = {Core.MIX_AIC: 6, Core.MIX_AIV: 7}.get(core, 0)
+    kind = (4 if subtask else core != Core.AI_CORE) << 13 | (of_block and core == Core.MIX_AIC)
+    head = struct.pack("<4H8x3H10x", 0x28 + of_block, DEVICE_MAGIC, stream, task, subtask, 0, kind)
+    return CounterRecord(head + struct.pack("<Q8x10Q", *counts, end - 1, end))
+
+
 def packed_tensors(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> list[bytes]:
     return [
         struct.pack("<3I8i", role, tensor.format, tensor.dtype, *tensor.shape, *[0] * (8 - len(tensor.shape)))

@@ -17,8 +17,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from cannstream.demo.records import HostRecord, name_id
+from cannstream.demo.records import CounterRecord, HostRecord, name_id
 from cannstream.demo.slices import SLICE_BYTES, SliceFolder, append, mark_done
+
+CORE_MHZ = 1800
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +50,14 @@ class Process:
 class _ControlFiles:
     """Makes the host's or a device's folder, and writes its control files. A device's have its number at the end."""
 
-    def __init__(self, path: Path, process: Process, origin: Origin, device: dict[str, object] | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        process: Process,
+        origin: Origin,
+        device: dict[str, object] | None = None,
+        sample: dict[str, str] | None = None,
+    ) -> None:
         path.mkdir(0o750)
         self._path = path
         self._origin = origin
@@ -65,7 +74,7 @@ class _ControlFiles:
             "DeviceInfo": [device] if device else [],
         }
         self.write("info.json", json.dumps(info))
-        self.write("sample.json", json.dumps({"profLevel": f"l{process.level}"}))
+        self.write("sample.json", json.dumps({"profLevel": f"l{process.level}"} | (sample or {})))
         title = f"Device{device['id']}" if device else "Host"
         self.write("host_start.log", f"[{title}]\nclock_monotonic_raw: {origin.stamp}\ncntvct: 0\ncntvct_diff: 0\n")
 
@@ -82,13 +91,16 @@ class _ControlFiles:
 class DeviceWriter:
     """One device's folder. Its counter runs at 1000 MHz, so it reads the same as the host's stamps."""
 
-    def __init__(self, capture: "CaptureWriter", number: int, burst_bytes: int, slice_bytes: int) -> None:
+    def __init__(
+        self, capture: "CaptureWriter", number: int, burst_bytes: int, slice_bytes: int, counters: dict[str, str] | None
+    ) -> None:
         self._burst_bytes = burst_bytes
-        self._name = f"stars_soc.data.{number}"
+        self._name, self._counters_name = f"stars_soc.data.{number}", f"ffts_profile.data.{number}"
         self._gathered = bytearray()
         self.path = capture.path / f"device_{number}"
         cores = {"id": number, "ai_core_num": 24, "aiv_num": 48, "hwts_frequency": "1000"}
-        self._control = _ControlFiles(self.path, capture.process, capture.origin, cores)
+        cores |= {"aic_frequency": str(CORE_MHZ)} if counters else {}
+        self._control = _ControlFiles(self.path, capture.process, capture.origin, cores, counters)
         self.data = SliceFolder(self.path / "data", slice_bytes, capture.storage_limit)
         began = capture.origin.stamp
         self._control.write("dev_start.log", f"clock_monotonic_raw: {began}\ncntvct: {began}\n")
@@ -96,6 +108,9 @@ class DeviceWriter:
 
     def add(self, *records: bytes) -> None:
         for record in records:
+            if isinstance(record, CounterRecord):
+                self.data.add(self._counters_name, record)
+                continue
             self._gathered += record
             if len(self._gathered) >= self._burst_bytes:
                 self.flush()
@@ -151,11 +166,19 @@ class CaptureWriter(AbstractContextManager["CaptureWriter"]):
                 self._define("type_info_dic", f"{kind.level:d}_{kind.number:d}:{kind.name}\n")
 
     def device(
-        self, number: int = 0, *, burst_bytes: int = SLICE_BYTES, slice_bytes: int = SLICE_BYTES
+        self,
+        number: int = 0,
+        *,
+        burst_bytes: int = SLICE_BYTES,
+        slice_bytes: int = SLICE_BYTES,
+        counters: dict[str, str] | None = None,
     ) -> DeviceWriter:
-        """The writer of a device's logs. The first call for a number makes its folder, and only its options count."""
+        """The writer of a device's logs. The first call for a number makes its folder, and only its options count.
+
+        `counters` is what its `sample.json` says of them.
+        """
         if number not in self._devices:
-            self._devices[number] = DeviceWriter(self, number, burst_bytes, slice_bytes)
+            self._devices[number] = DeviceWriter(self, number, burst_bytes, slice_bytes, counters)
         return self._devices[number]
 
     def flush(self) -> None:

@@ -1,10 +1,11 @@
 """One device's log, from its files to its `run` events.
 
 Runs are sent in the order of the log, once the host's tasks for their time have been. If those tasks change later, the
-runs from that time on are sent again.
+runs from that time on are sent again. If counters come later, only their own runs are.
 """
 
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,13 +14,16 @@ from cannstream.associate.batches import LOST, TOLERANCE_NS, by_stream, flips_pa
 from cannstream.associate.paths import NONE
 from cannstream.associate.view import event_keys
 from cannstream.capture.device_log import streams_and_tasks
-from cannstream.capture.files import CaptureFiles
+from cannstream.capture.files import Arrival, CaptureFiles
 from cannstream.capture.folder import Folder
 from cannstream.capture.index import Block
 from cannstream.capture.info import Clock, max_stamp
 from cannstream.capture.losses import Loss, SliceGone, deleted_unsent
+from cannstream.capture.metric_sets import CounterSetup
+from cannstream.capture.outliers import NewestStamps
 from cannstream.capture.records import LAST_PLACE, LAST_STAMP, NO_ID, SLICE_SHIFT, Ints, Records
 from cannstream.engine.capture_reader import Snapshot
+from cannstream.engine.device_counters import DeviceCounters
 from cannstream.engine.event_writer import EventWriter
 from cannstream.engine.range_queue import TableRange
 from cannstream.engine.task_lookup import Published, TaskLookup
@@ -31,6 +35,8 @@ from cannstream.state.checkpoint import DeviceState
 _DRIFT = 5e-5
 # A run this far ahead of the host has a damaged stamp, and is not waited for.
 _MAX_LEAD_NS = 3600 * 10**9
+# Runs wait between once and twice this long for their counters, so that few need to be sent twice.
+COUNTER_WAIT_SECONDS = 1.0
 
 OnSent = Callable[[int, TableRange], None]
 
@@ -51,24 +57,58 @@ class Device:
         self.sent, self._seen, self._examined = saved.sent, saved.seen, saved.examined
         self._seen_until, self._stray = saved.seen_until, saved.stray
         self._expanded, self._last_tasks, self._wraps = saved.expanded, saved.last_tasks, saved.wraps
+        # Whether `sample.json` has been read, which says if there are counters.
+        self.is_set_up = False
+        self._counters: DeviceCounters | None = None
+        # Places in the log. Runs before the first have waited for their counters, and those up to the second still do.
+        self._waited = self._waiting = saved.seen
+        self._next_wait = 0.0
 
     @property
     def deleted_until(self) -> int:
         stream = self.files.streams.get(self._stream_name)
         return stream.place(stream.slices[0]) if stream and stream.slices else 0
 
+    @property
+    def progress(self) -> object:
+        return self.sent, self.clock, self._counters and dict(self._counters.applied)
+
     def restore(self) -> Iterator[int]:
         return self.files.restore(self._saved.streams, {})
 
     def state(self) -> DeviceState:
-        prefix = self.files.prefix()
-        streams = {
-            name: (cursor, prefix.streams[name].index.summary(cursor.tail, self._seen_until))
-            for name, cursor in prefix.cursors.items()
-        }
+        streams, counters = self.files.summary(self._seen_until), self._counters
         progress = (self.sent, self._seen, self._examined, self._seen_until)
         ids = (self._expanded, self._last_tasks, self._wraps)
-        return DeviceState(self.clock, streams, *progress, *ids, self.files.newest, self._stray)
+        state = DeviceState(self.clock, streams, *progress, *ids, self.files.newest, self._stray)
+        if not counters:
+            return state
+        summary = counters.files.summary(self._seen_until)
+        return replace(state, counter_streams=summary, counters_applied=dict(counters.applied))
+
+    def set_up_counters(self, setup: CounterSetup | None) -> None:
+        if setup:
+            limit = max_stamp(self.clock.anchor_stamp, self.clock.tick_ns)
+            files = CaptureFiles(self.data, limit, self.clock.tick_ns, NewestStamps(), of_counters=True)
+            for _ in files.restore(self._saved.counter_streams, {}):
+                pass
+            self._counters = DeviceCounters(self.number, setup, files, self._saved.counters_applied)
+        self.is_set_up = True
+
+    def follow(self, now: float, *, finished: bool) -> Iterator[Arrival]:
+        yield from self.files.follow(now, finished=finished)
+        if not self._counters:
+            return
+        if finished or now >= self._next_wait:
+            end = cursor.end if (cursor := self.files.prefix().cursors.get(self._stream_name)) else 0
+            self._waited, self._waiting = end if finished else self._waiting, end
+            self._next_wait = now + COUNTER_WAIT_SECONDS
+        yield from self._counters.files.follow(now, finished=finished)
+
+    def drop_caches(self) -> None:
+        self.files.drop_caches()
+        if self._counters:
+            self._counters.files.drop_caches()
 
     def set_clock(self, clock: Clock) -> None:
         if clock.anchor_ns != self.clock.anchor_ns:
@@ -91,7 +131,8 @@ class Device:
 
     def backlog_bytes(self) -> int:
         blocks = (s.index.overlapping(0, LAST_STAMP, self.sent, LAST_PLACE) for s in self.files.streams.values())
-        return sum(min(block.size, block.end - self.sent) for some in blocks for block in some)
+        unsent = sum(min(block.size, block.end - self.sent) for some in blocks for block in some)
+        return unsent + (self._counters.backlog_bytes() if self._counters else 0)
 
     def take_losses(self) -> Iterator[Loss]:
         for stream in self.files.streams.values():
@@ -100,6 +141,8 @@ class Device:
                     yield deleted_unsent(file)
             stream.deleted.clear()
         yield from self.files.take_losses()
+        if self._counters:
+            yield from self._counters.take_losses(self._seen_until)
 
     def advance(self, published: Published, *, flush: bool) -> Generator[None, None, bool]:
         """Send the next runs whose tasks are published, or with `flush` any. Returns whether there were some."""
@@ -109,11 +152,13 @@ class Device:
         host, start = published.snapshot.view.clock, self.sent
         published_ns = host.at(published.watermark or host.anchor_stamp)
         limit = LAST_STAMP if flush else self.clock.stamp_at(published_ns - self._tolerance_ns(published_ns))
+        stop = max(start, self._waited) if self._counters and not flush else LAST_PLACE
         try:
-            runs, end = self._next_runs(start, LAST_PLACE, limit)
+            revised = yield from self._send_late_counters(published)
+            runs, end = self._next_runs(start, stop, limit)
             if not len(runs):
                 self.sent = end
-                return end > start
+                return revised or end > start
             table = yield from self._table(runs, published)
         except SliceGone:
             return True
@@ -140,6 +185,25 @@ class Device:
         """No host event after it can bear on these runs."""
         last_ns = int((runs.numbers("time_ns") + runs.numbers("duration_ns")).max())
         return host.stamp_at(last_ns + self._tolerance_ns(last_ns))
+
+    def _send_late_counters(self, published: Published) -> Generator[None, None, bool]:
+        """Returns whether any run was sent again."""
+        if not self._counters:
+            return False
+        log, revised = self.files.streams.get(self._stream_name), False
+
+        def was_sent_from(stamp: int) -> bool:
+            return bool(log and log.index.overlapping(stamp, LAST_STAMP, 0, self.sent))
+
+        for late in self._counters.late_records(was_sent_from, expanded=self._expanded):
+            for sent in log.fetch(late.first, late.last, self.sent) if log else ():
+                runs = sent.overlapping(late.first, late.last)
+                if len(runs) and len(runs := runs.where(late.changes(runs))):
+                    yield from self._writer.revise((yield from self._table(runs, published)))
+                    place, revised = int(runs.places[0]), True
+                    self._on_sent(self.number, TableRange(place, place, {}))
+                yield
+        return revised
 
     def _reaches(self, block: Block, stamp: int) -> bool:
         """Whether it may have runs from this stamp on. Of one with a stray stamp, only the later blocks tell."""
@@ -199,7 +263,8 @@ class Device:
             "role": roles(of_runs, tasks.details["hccl"], tasks.numbers["covers_contexts"]),
         }
         keys = event_keys(runs.places, runs.last, self.number)
-        return Table("run", keys, Choice(templates, kinds.index), columns, measures, tasks.details)
+        table = Table("run", keys, Choice(templates, kinds.index), columns, measures, tasks.details)
+        return self._counters.add_to(table, runs, expanded=self._expanded) if self._counters else table
 
     def _batches(self, snapshot: Snapshot, runs: Records, streams: Ints, task_ids: Ints, started: Ints) -> Ints:
         view, batches = snapshot.view, np.zeros(len(runs), np.int64)

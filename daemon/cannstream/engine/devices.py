@@ -13,8 +13,10 @@ from cannstream.capture.info import (
     device_numbers,
     read_device_clock,
     read_device_info,
+    read_object,
 )
 from cannstream.capture.losses import SliceGone
+from cannstream.capture.metric_sets import counter_setup
 from cannstream.capture.records import LAST_STAMP
 from cannstream.engine.device import Device, OnSent
 from cannstream.engine.event_writer import EventWriter
@@ -56,12 +58,12 @@ class Devices:
 
     @property
     def progress(self) -> object:
-        return [(device.sent, device.clock) for device in self.found.values()]
+        return [device.progress for device in self.found.values()]
 
     def drop_caches(self) -> None:
         self._task_lookup.clear()
         for device in self.found.values():
-            device.files.drop_caches()
+            device.drop_caches()
 
     def close(self) -> None:
         for device in self.found.values():
@@ -83,13 +85,14 @@ class Devices:
         if finished or now >= self._next_search:
             with self._host_data.enter("..") as host, host.enter("..") as capture:
                 for number in device_numbers(capture):
-                    if number not in self.found or self.found[number].clock.estimated:
+                    known = self.found.get(number)
+                    if not known or known.clock.estimated or not known.is_set_up:
                         self._open(capture, number, host_clock, finished=finished)
             all_known = self.found and not any(device.clock.estimated for device in self.found.values())
             self._next_search = now + (_SEARCH_SECONDS if all_known else 0)
         for number, device in self.found.items():
             try:
-                for arrival in device.files.follow(now, finished=finished):
+                for arrival in device.follow(now, finished=finished):
                     self.counters.bytes_read += arrival.size
                     self.counters.records[arrival.tag] += len(arrival.records or ())
                     yield
@@ -140,6 +143,9 @@ class Devices:
                         pass
                 self.found[number].set_clock(clock)
                 self.found[number].cores = (info.ai_cores, info.vector_cores)
+                if not self.found[number].is_set_up and (sample := read_object(folder, "sample.json")):
+                    setup = counter_setup(sample, self._info.platform, info.core_mhz, self.found[number].cores)
+                    self.found[number].set_up_counters(setup)
         except (OSError, CaptureError) as error:
             if finished or isinstance(error, PermissionError):
                 self.problems[number] = describe(error)

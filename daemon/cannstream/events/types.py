@@ -35,6 +35,7 @@ Group = Annotated[Name, _doc("The communication group's name.")]
 RankSize = Annotated[Number, _doc("The number of ranks in the group.")]
 DataType = Annotated[Name, _doc("The elements' type, such as FP32 or BFP16.")]
 Extents = tuple[int, ...] | None
+Figures = dict[str, int] | None
 
 
 class Span(Struct, frozen=True, kw_only=True):
@@ -171,6 +172,23 @@ class FusionOpEvent(Event, frozen=True, kw_only=True):
     total_bytes: Annotated[Number, _doc("Its memory in all.")] = None
 
 
+class RunCounters(Struct, frozen=True, kw_only=True):
+    """What the AI Cores counted while a kernel ran. Each kind of core has cycles, and the metric set's figures."""
+
+    metric_set: Annotated[str, _doc("The set of counters that the job chose, such as PipeUtilization.")]
+    rated_mhz: Annotated[Number, _doc("The cores' rated clock.")] = None
+    mhz: Annotated[Number, _doc("Their clock as the kernel ended, where that is recorded, or else the rated one.")] = (
+        None
+    )
+    main_core: Annotated[Name, _doc("For a MIX kernel, which kind it was launched on: cube_core or vector_core.")] = (
+        None
+    )
+    cube_core: Annotated[Figures, _doc("The figures of a 910B's or A3's cube cores, added up over blocks.")] = None
+    vector_core: Annotated[Figures, _doc("The figures of its vector cores.")] = None
+    core: Annotated[Figures, _doc("The figures of a 310B's core, which has both units.")] = None
+    rejected: Annotated[Name, _doc("In place of all figures if one is impossible. Treat it as opaque.")] = None
+
+
 class RunEvent(Event, frozen=True, kw_only=True):
     """One execution of a task on the device. `time_ns` is its start. A graph's task has many."""
 
@@ -184,6 +202,8 @@ class RunEvent(Event, frozen=True, kw_only=True):
     task_type: Annotated[Name, _doc("Its task's type, such as KERNEL_AIVEC.")] = None
     op_name: Annotated[Name, _doc("Its kernel's operator, or the collective that its transfer is part of.")] = None
     op_type: Annotated[Name, _doc("Its kernel's operator type.")] = None
+    bound: Annotated[Name, _doc("Its kernel's busiest unit: cube, vector, scalar or memory. Absent if unknown.")] = None
+    counters: Annotated[RunCounters | None, _doc("Its kernel's AI Core counters, where the capture has them.")] = None
 
 
 class CaptureEvent(Event, frozen=True, kw_only=True):

@@ -73,6 +73,8 @@ class DeviceState:
     newest: NewestStamps = field(default_factory=NewestStamps)
     # The first stamp whose runs analyzers were not given, if any.
     stray: int | None = None
+    counter_streams: dict[str, tuple[Cursor, list[tuple[Block, OpenEdges]]]] = field(default_factory=dict)
+    counters_applied: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,14 +187,16 @@ def load(data: bytes) -> Checkpoint:
         checkpoint = msgspec.msgpack.decode(body, type=Checkpoint)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise CheckpointError(f"it is malformed: {error}") from None
-    logs = (Reading(device.clock, device.streams, newest=device.newest) for device in checkpoint.devices.values())
+    devices = checkpoint.devices.values()
+    logs = (Reading(each.clock, each.streams | each.counter_streams, newest=each.newest) for each in devices)
     parts = [(checkpoint.reading, checkpoint.publishing), *((log, Publishing()) for log in logs)]
     analysis = checkpoint.analysis_state()
     points = (
         point for own in (analysis.host, *analysis.devices.values(), *analysis.summaries.values()) for point in own
     )
     numbers = (abs(analysis.anchor_ns), *(n for p in points for n in (p.position, p.host_stamp, p.depends_until)))
-    if not (_in_range(*numbers) and all(all(_soundness(*part)) for part in parts)):
+    applied = (place for device in devices for place in device.counters_applied.values())
+    if not (_in_range(*numbers, *applied) and all(all(_soundness(*part)) for part in parts)):
         raise CheckpointError("it holds values that no capture can give")
     return checkpoint
 
