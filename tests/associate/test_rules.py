@@ -154,3 +154,44 @@ def test_details_that_no_span_holds_are_counted(tmp_path):
 def test_ids_are_those_that_consumers_have_stored(events):
     (task,) = events(r.task_track(T + 1, TaskType.EVENT_RECORD, 0))
     assert task["id"] == "3249f91767ad7998-t00000000000000003b9aca010000"
+
+
+@pytest.mark.parametrize(
+    ("described", "launched", "blocks"),
+    [
+        ((0xFFFF, 0xFFFF), None, (0, 0)),
+        ((0xFFFF, 2), None, (0, 0)),
+        ((20, 0xFFFF), None, (20, 0)),
+        ((20, 2), (0xFFFF, 7), (20, 40)),
+        ((0xFFFF, 0xFFFF), (0xFFFF, 7), (0, 0)),
+        ((0xFFFF, 0xFFFF), (20, 2), (20, 40)),
+    ],
+)
+def test_a_block_count_that_the_host_did_not_know_is_not_recorded(events, described, launched, blocks):
+    extension = more_records.blocks_extension(*launched) if launched else b""
+    tasks = events(
+        r.span(r.LAUNCH, T + 1, T + 5, "Attention"),
+        r.task_track(T + 2, TaskType.KERNEL_AICORE, 0, extension=extension),
+        r.node_basic_info(T + 5, "Attention", "Attention", blocks=described[0], ratio=described[1]),
+        more_records.capture_stream_info(T + 10, 7, 2),
+        r.task_track(T + 11, TaskType.KERNEL_AICORE, 0, stream=2, extension=extension),
+        more_records.capture_op_info(T + 11, "A", "A", 0, stream=2, model=7, blocks=described[1] << 16 | described[0]),
+    )
+    assert [(task["compute"]["block_num"], task["compute"]["mix_block_num"]) for task in tasks] == [blocks] * 2
+
+
+@pytest.mark.parametrize(("number", "shown"), [(2**32 - 1, None), (2**64 - 1, None), (2**32, 2**32)])
+def test_a_size_that_was_never_filled_in_is_left_out(tmp_path, number, shown):
+    with CaptureWriter(tmp_path / "PROF") as capture:
+        capture.add(r.span(r.MODEL_LOAD, T + 1, T + 30, number), r.span(r.LAUNCH, T + 2, T + 9, "op"))
+        capture.add(r.span(r.MASTER, T + 3, T + 5, "Memcpy"), r.task_track(T + 4, TaskType.NOTIFY_WAIT, 0))
+        capture.add(r.hccl_info(T + 5, "Memcpy", "g", size=number, estimated_us=-1 if shown is None else shown / 1000))
+        capture.add(
+            r.hccl_op_info(T + 9, "g", number, data_type=0), r.fusion_op_info(T + 10, "f", [], (number, 0, 0, 0))
+        )
+        capture.add(r.task_track(T + 20, TaskType.MEMCPY_ASYNC, 1), r.memcpy_info(T + 20, number, 1, most=2**40))
+    events = replayed(tmp_path / "PROF")
+    (transfer, copy), (op,), (fusion,) = (events.settled(kind) for kind in ("task", "hccl_op", "fusion_op"))
+    sizes = [transfer["hccl"].get("bytes"), transfer["hccl"].get("estimated_ns"), copy.get("memcpy", {}).get("bytes")]
+    sizes += [op.get("count"), op.get("bytes"), fusion.get("input_bytes"), fusion.get("total_bytes")]
+    assert [*sizes, *(event.get("model_id") for event in (copy, op, fusion))] == [shown] * 10

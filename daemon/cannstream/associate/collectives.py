@@ -10,7 +10,7 @@ import numpy as np
 from cannstream.associate.operator_cache import OperatorLookup, digest
 from cannstream.associate.paths import NONE, padded
 from cannstream.associate.placement import Placement
-from cannstream.associate.rules import Namer, enum_name, known
+from cannstream.associate.rules import Namer, enum_name, known, known_wide
 from cannstream.associate.tasks import model_columns, operator_at, operator_digests, span_at, span_digests
 from cannstream.associate.view import View, event_keys
 from cannstream.capture.enums import HCCL_DATA_TYPE
@@ -106,13 +106,14 @@ class Collectives:
 def _described(record: Any, namer: Namer) -> Fields:
     *_, flags, number, algorithm, count, group, _ = record.item()
     data_type = enum_name(HCCL_DATA_TYPE, number)
-    size = count * _ELEMENT_BYTES[data_type] if data_type in _ELEMENT_BYTES else 2**63
+    count = known_wide(count)
+    size = count * _ELEMENT_BYTES[data_type] if count is not None and data_type in _ELEMENT_BYTES else 2**63
     return {
         "relay": bool(flags & 1),
         "retry": bool(flags & 2),
         "data_type": data_type,
         "algorithm": namer.text(algorithm),
-        "count": count if count < 2**63 else None,
+        "count": count,
         "group": namer.text(group),
         "bytes": size if size < 2**63 else None,
     }

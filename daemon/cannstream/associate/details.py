@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from cannstream.associate.operator_cache import Digests, OperatorLookup, digest, digest_bytes, digest_words, distinct
 from cannstream.associate.paths import NONE, padded, spread_ranges
 from cannstream.associate.placement import Attached, Placement
-from cannstream.associate.rules import Namer, SpanKey, enum_name, known
+from cannstream.associate.rules import Namer, SpanKey, enum_name, known, known_wide
 from cannstream.capture import enums
 from cannstream.capture.records import HCCL, NO_ID, TENSOR_WORDS, Flags, Ints, Records
 from cannstream.events.table import Choice, Fields, SharedValue, present
@@ -53,7 +53,7 @@ def copy_column(tracks: Records, is_copy: Flags, task_order: Ints, infos: Record
     for total, most, direction, ordinal in zip(*facts, ordinals[examples].tolist(), strict=True):
         remaining = total - ordinal * most
         # As msprof has it, a task with nothing left to copy, or no known direction, is not a copy.
-        is_real = 0 < remaining < 2**63 and direction in enums.MEMCPY_DIRECTION
+        is_real = remaining > 0 and known_wide(total) is not None and direction in enums.MEMCPY_DIRECTION
         value = {"bytes": min(remaining, most), "direction": enums.MEMCPY_DIRECTION.get(direction)}
         values.append(SharedValue(value) if is_real else NOTHING)
     index[copies] = np.where(np.array([value is not NOTHING for value in values])[which + 1], which + 1, 0)
@@ -120,9 +120,9 @@ def _fields(record: Any, namer: Namer) -> Fields:
         link=enum_name(enums.HCCL_LINK, info["link"]),
         data_type=enum_name(enums.HCCL_DATA_TYPE, info["data_type"]),
         rdma_type=enum_name(enums.HCCL_RDMA_TYPE, info["rdma_type"]),
-        bytes=info["bytes"] if info["bytes"] < 2**63 else None,
+        bytes=known_wide(info["bytes"]),
         notify_id=str(info["notify"]),
-        estimated_ns=round(estimated_ns) if abs(estimated_ns) < 2**62 else None,
+        estimated_ns=round(estimated_ns) if 0 <= estimated_ns < 2**62 and info["estimated_us"] != NO_ID else None,
     )
 
 

@@ -10,7 +10,7 @@ from cannstream.associate.collectives import Collectives, Counts, number_collect
 from cannstream.associate.operator_cache import OperatorLookup, digest, digest_bytes
 from cannstream.associate.paths import NONE
 from cannstream.associate.placement import Placement
-from cannstream.associate.rules import Namer, SpanKey, known, level_name
+from cannstream.associate.rules import Namer, SpanKey, known_wide, level_name
 from cannstream.associate.stale_ids import StaleIds, of_collectives, of_fusions
 from cannstream.associate.tasks import TaskBuilder
 from cannstream.associate.view import View, event_keys
@@ -84,10 +84,10 @@ def fusion_table(placement: Placement, view: View, operators: OperatorLookup) ->
         *_, name, count = records.rows[row].item()[:8]
         fields = present(
             time_ns=Slot("time_ns"),
-            model_id=known(min(int(models[row]), 2**63 - 1)),
+            model_id=known_wide(int(models[row])),
             name=namer.text(name),
             members=[namer.text(member) for member in records["members"][row, :count].tolist()],
-            **{part: min(int(records[part][row]), 2**63 - 1) for part in FUSION_SIZES},
+            **{part: known_wide(int(records[part][row])) for part in FUSION_SIZES},
         )
         return EventTemplate(fields)
 

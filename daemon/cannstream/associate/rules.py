@@ -15,6 +15,8 @@ from cannstream.capture.records import ACL, LEVEL_NAMES, MODEL, NO_ID, NODE, RUN
 from cannstream.events.table import EventTemplate, Fields, Slot, present
 
 NO_CONTEXT = NO_ID
+# The host cannot know the blocks of a kernel that works out its tiling on the device.
+_UNKNOWN_BLOCKS = 0xFFFF
 
 _CORE_OF_KERNEL = {
     "KERNEL_AICORE": "AI_CORE",
@@ -82,6 +84,11 @@ def level_name(level: int) -> str:
 
 def known(number: int) -> int | None:
     return None if number == NO_ID else number
+
+
+def known_wide(number: int) -> int | None:
+    """A 64-bit size, count or id. One that was never filled in has all the bits of 32 or of 64 set."""
+    return None if number == NO_ID or number >= 2**63 else number
 
 
 def enum_name(table: Mapping[int, str], number: int) -> str | None:
@@ -247,13 +254,11 @@ def _bare_kernel(track: Track, task_type: str, traits: Traits, namer: Namer, gra
 
 def _described(operator: Operator | None, namer: Namer) -> Fields:
     if operator is None:
-        return {"block_num": 0, "mix_block_num": 0}
-    blocks = operator.blocks & 0xFFFF
+        return _blocks(0, 0)
     return present(
         op_type=namer.text(operator.op_type),
         core_type=enum_name(CORE_TYPE, operator.core_type),
-        block_num=blocks,
-        mix_block_num=blocks * (operator.blocks >> 16),
+        **_blocks(operator.blocks & 0xFFFF, operator.blocks >> 16),
         dynamic=operator.dynamic,
         hf32=operator.hf32,
     )
@@ -265,7 +270,13 @@ def _launch_shape(track: Track, task_type: str) -> Fields:
     if task_type == "KERNEL_SIMT":
         return {"grid_dim": track.launch[:3], "block_dim": track.launch[3:6]}
     blocks, _, ratio, *_ = track.launch
-    return {"block_num": blocks, "mix_block_num": blocks * (ratio & 7)}
+    return {} if blocks == _UNKNOWN_BLOCKS else _blocks(blocks, ratio & 7)
+
+
+def _blocks(count: int, ratio: int) -> Fields:
+    """A count of 0 says that it was not recorded."""
+    count = 0 if count == _UNKNOWN_BLOCKS else count
+    return {"block_num": count, "mix_block_num": 0 if ratio == _UNKNOWN_BLOCKS else count * ratio}
 
 
 class _TaskTemplates:

@@ -36,7 +36,8 @@ class Plan:
 def model_columns(placement: Placement, tasks: Placed, batches: Ints, view: View) -> tuple[Ints, Ints]:
     """Each record's model id and request id, or NO_ID."""
     in_model = tasks.model != NONE
-    own = np.minimum(placement.paths.column("item")[tasks.model], 2**63 - 1).astype(np.int64)
+    items = placement.paths.column("item")[tasks.model]
+    own = np.where(items < 2**63, items, NO_ID).astype(np.int64)
     models = np.where(in_model, own, view.graphs.model_ids(tasks.records, batches))
     return models, np.where(in_model, placement.paths.column("request")[tasks.model].astype(np.int64), NO_ID)
 
