@@ -58,9 +58,16 @@ def test_spans_nest_by_level_and_keep_nanoseconds(drawn):
 def test_a_launch_points_to_each_of_its_runs(drawn):
     runs = [run("r1", 20, "a"), run("r2", 30, "a"), run("r3", 40, "b"), run("early", 2, "a"), run("alone", 50, "x")]
     slices = drawn([*runs, task("a", 5, 9), task("b", 5, 9)])
-    [launch] = [each for each in slices if each.track == "thread 7"]
+    mark, launch = [each for each in slices if each.track == "thread 7"]
+    assert (mark.name, mark.begin, mark.end, mark.args, launch.launch) == (
+        "Add",
+        T + 1,
+        None,
+        {"launch_ns": T + 5},
+        mark,
+    )
     on_device = {each.name: each.launch for each in slices if each.track == "device 0 stream 2"}
-    assert on_device == {"r1": launch, "r2": launch, "r3": launch, "early": None, "alone": None}
+    assert on_device == {"r1": launch, "r2": launch, "r3": launch, "early": mark, "alone": None}
 
 
 @pytest.mark.parametrize("seed", range(6))

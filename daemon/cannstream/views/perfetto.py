@@ -5,6 +5,7 @@ The field numbers are those of `perfetto_trace.proto`.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 from typing import Any, BinaryIO
 
@@ -13,6 +14,8 @@ import orjson
 MOST_LANES = 64
 
 _BEGIN, _END, _INSTANT = 1, 2, 3
+# Most of what a trace holds is the same few names and numbers.
+_CACHED = 4096
 
 
 @dataclass(slots=True)
@@ -34,16 +37,20 @@ def arguments(values: Mapping[str, Any]) -> bytearray:
     """What Perfetto shows for a selected slice."""
     encoded = bytearray()
     for name, value in values.items():
-        if value is None:
-            continue
-        if isinstance(value, bool):
-            field = _number(2, value)
-        elif isinstance(value, int) and -(2**63) <= value < 2**63:
-            field = _number(4, value % 2**64)
-        else:
-            field = _text(6, value if isinstance(value, str) else orjson.dumps(value).decode())
-        encoded += _nested(4, _text(10, name) + field)
+        if value is not None:
+            encoded += _argument(name, value if isinstance(value, int | str) else orjson.dumps(value).decode())
     return encoded
+
+
+@lru_cache(_CACHED, typed=True)
+def _argument(name: str, value: int | str) -> bytes:
+    if isinstance(value, bool):
+        field = _number(2, value)
+    elif isinstance(value, int) and -(2**63) <= value < 2**63:
+        field = _number(4, value % 2**64)
+    else:
+        field = _text(6, str(value))
+    return _nested(4, _text(10, name) + field)
 
 
 def arrow_from(arrow: int) -> bytes:
@@ -104,6 +111,7 @@ class TraceWriter:
         self._file.write(_nested(1, fields + _number(10, 1)))
 
 
+@lru_cache(_CACHED)
 def _varint(value: int) -> bytes:
     encoded = bytearray()
     while value > 127:
@@ -113,6 +121,7 @@ def _varint(value: int) -> bytes:
     return bytes(encoded)
 
 
+@lru_cache(_CACHED)
 def _number(field: int, value: int) -> bytes:
     return _varint(field << 3) + _varint(value)
 
@@ -121,5 +130,6 @@ def _nested(field: int, body: bytes) -> bytes:
     return _varint(field << 3 | 2) + _varint(len(body)) + body
 
 
+@lru_cache(_CACHED)
 def _text(field: int, text: str) -> bytes:
     return _nested(field, text.encode(errors="replace"))

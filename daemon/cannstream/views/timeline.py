@@ -34,7 +34,7 @@ class _CaptureTracks:
         # By thread, level and times: a span comes as an `api` event, and again with each of its tasks.
         self._spans: dict[tuple[int, str, int, int], Slice] = {}
         self._described: set[int] = set()
-        self._launches: dict[str, Slice] = {}
+        self._launches: dict[str, tuple[int, Slice]] = {}
         self._runs: list[tuple[str, Slice]] = []
         self._collectives: list[tuple[int, Slice]] = []
 
@@ -71,15 +71,35 @@ class _CaptureTracks:
             else:
                 collective.depth = _DEPTHS["node"]
                 self._tracks[f"thread {thread}"].append(collective)
-        for task, run in self._runs:
-            # Perfetto's arrows only go forward, and a device's clock can be a little behind the host's.
-            if (launch := self._launches.get(task)) and launch.begin_ns < run.begin_ns:
-                arrow = next(arrows)
-                launch.extras += arrow_from(arrow)
-                run.extras += arrow_to(arrow)
+        self._draw_arrows(arrows)
         process = writer.process(self._rank + self._name)
         for name, slices in sorted(self._tracks.items()):
             writer.track(process, name, slices)
+
+    def _draw_arrows(self, arrows: Iterator[int]) -> None:
+        """Perfetto's arrows only go forward in time, and a device's clock can be a little behind the host's.
+
+        So for a run that is stamped first, a mark just before it stands for the launch, and points to both.
+        """
+
+        def draw(source: Slice, target: Slice) -> None:
+            arrow = next(arrows)
+            source.extras += arrow_from(arrow)
+            target.extras += arrow_to(arrow)
+
+        marks: dict[int, Slice] = {}
+        for task, run in sorted(self._runs, key=lambda pair: pair[1].begin_ns):
+            if task not in self._launches or not run.begin_ns:
+                continue
+            thread, launch = self._launches[task]
+            if run.begin_ns <= launch.begin_ns and id(launch) not in marks:
+                extras = arguments({"launch_ns": launch.begin_ns})
+                marks[id(launch)] = mark = Slice(
+                    run.begin_ns - 1, None, launch.name, launch.category, extras, len(_DEPTHS)
+                )
+                self._tracks[f"thread {thread}"].append(mark)
+                draw(mark, launch)
+            draw(launch if launch.begin_ns < run.begin_ns else marks[id(launch)], run)
 
     def _span(self, thread: int, span: Fields, begin_ns: int) -> Slice:
         level, end_ns = span["level"], max(begin_ns, span["end_ns"])
@@ -99,7 +119,7 @@ class _CaptureTracks:
         else:
             launch = Slice(event["time_ns"], None, _name(event, "task_type"), "task", bytearray(), len(_DEPTHS))
             self._tracks[f"thread {event['thread_id']}"].append(launch)
-        self._launches[event["id"]] = launch
+        self._launches[event["id"]] = event["thread_id"], launch
 
     def _mark(self, track: str, event: Fields, name: str) -> None:
         """What began before the window and lasts into it is marked at the window's edge."""
