@@ -1,6 +1,7 @@
 """Device runs and their tasks."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -194,3 +195,67 @@ def test_a_collective_whose_spans_come_after_its_task_was_sent_gets_its_device_t
         capture.close()
         live.end()
     assert [(event["group"], event["duration_ns"]) for event in live.settled("hccl_run")] == [("world", 800)]
+
+
+def reusing_job(capture, *, lag, gap, ids, life=20 * MS):
+    """A stream for each range of ids. It is destroyed just after its last task has run, and made again after `gap`."""
+    names, at = [], T
+    for number, tasks in enumerate(ids):
+        for position, task in enumerate(tasks):
+            launched = at + life * position // max(len(tasks) - 1, 1)
+            kernel(capture, launched, task, f"{number}/{task}")
+            capture.device().add(r.run(launched + lag, launched + lag + 10, task))
+            names.append(f"{number}/{task}")
+        capture.add(r.task_track(launched + 2000, TaskType.FLIP_TASK, 0xFFFF, batch=0xFFFF))
+        at = launched + 2000 + gap
+    return names
+
+
+@pytest.mark.parametrize("lag", [-30_000, 3000, 32_000, 5 * MS])
+@pytest.mark.parametrize("gap", [5000, 3 * MS, 2000 * MS])
+@pytest.mark.parametrize(
+    "ids", [[range(4)], [range(4)] * 3, [range(2), range(5), range(3)], [range(3), range(3, 6), range(6, 9)]]
+)
+def test_runs_keep_to_their_side_of_a_destruction(tmp_path, lag, gap, ids):
+    with CaptureWriter(tmp_path / "PROF") as capture:
+        names = reusing_job(capture, lag=lag, gap=gap, ids=ids)
+    assert links(replayed(capture.path)) == names
+
+
+@pytest.mark.parametrize("lag", [-99 * MS, 99 * MS])
+def test_without_reuse_the_clocks_may_differ_by_much(tmp_path, lag):
+    with CaptureWriter(tmp_path / "PROF") as capture:
+        names = reusing_job(capture, lag=lag, gap=0, ids=[range(9)])
+    assert links(replayed(capture.path)) == names
+
+
+def test_a_run_with_no_task_takes_none_from_the_streams_next_use(tmp_path):
+    with CaptureWriter(tmp_path / "PROF") as capture:
+        for at, tasks in ((T, 2), (T + MS, 3)):
+            for task in range(tasks):
+                kernel(capture, at + 1000 * task, task, f"{at - T}/{task}")
+            capture.device().add(*(r.run(at + 1000 * task + 5, at + 1000 * task + 9, task) for task in range(3)))
+            capture.add(r.task_track(at + 2500, TaskType.FLIP_TASK, 0xFFFF, batch=0xFFFF))
+    assert links(replayed(capture.path)) == ["0/0", "0/1", None, f"{MS}/0", f"{MS}/1", f"{MS}/2"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_runs_around_a_destruction_settle_live_as_in_a_replay(tmp_path, seed):
+    rng, writes = random.Random(seed), {"host": [], "device": []}
+    device = SimpleNamespace(add=writes["device"].append)
+    planned = SimpleNamespace(add=writes["host"].append, device=lambda: device)
+    names = reusing_job(planned, lag=rng.choice([-30_000, 32_000]), gap=5000, ids=[range(4)] * 3)
+    capture = CaptureWriter(tmp_path / "PROF")
+    targets = {"host": capture, "device": capture.device(burst_bytes=1)}
+    with Live(capture.path) as live:
+        while waiting := [side for side in writes if writes[side]]:
+            side = rng.choice(waiting)
+            targets[side].add(writes[side].pop(0))
+            live.step()
+            if rng.random() < 0.2:
+                live.save()
+                live.crash()
+        capture.close()
+        live.end()
+    assert links(live) == names
+    assert live.settled("run") == replayed(capture.path).settled("run")

@@ -2,7 +2,7 @@
 
 The device keeps no such record, but a stream runs its tasks in order, so its task ids fall from high to low exactly
 where they wrap. Each such fall is matched with a flip on the host, and parts two batches though the clocks have
-drifted. Time decides only where there is no fall: for a stream that was destroyed and reused, and across lost logs.
+drifted. Time decides only across lost logs, and gives the first guess where a stream was destroyed (see `reuse`).
 """
 
 from bisect import bisect_right, insort

@@ -12,6 +12,7 @@ import numpy as np
 from cannstream.associate import links
 from cannstream.associate.batches import LOST, TOLERANCE_NS, by_stream, flips_passed, note_wraps
 from cannstream.associate.paths import NONE
+from cannstream.associate.reuse import LoggedRuns
 from cannstream.associate.view import event_keys
 from cannstream.capture.device_log import streams_and_tasks
 from cannstream.capture.files import Arrival, CaptureFiles
@@ -26,7 +27,7 @@ from cannstream.engine.capture_reader import Snapshot
 from cannstream.engine.device_counters import DeviceCounters
 from cannstream.engine.event_writer import EventWriter
 from cannstream.engine.range_queue import TableRange
-from cannstream.engine.task_lookup import Published, TaskLookup
+from cannstream.engine.task_lookup import DeviceLog, Published, TaskLookup
 from cannstream.events.roles import roles
 from cannstream.events.table import Choice, Column, Table
 from cannstream.state.checkpoint import DeviceState
@@ -181,6 +182,21 @@ class Device:
             return TableRange(start, start, {})
         return TableRange(start, end if end > start else stop, tables)
 
+    def between(self, published: Published, first: int, last: int) -> Iterator[Table | None]:
+        """Of a log that is not being sent, the runs that overlap a range of its stamps. None is a pause."""
+        stream, view = self.files.streams.get(self._stream_name), published.snapshot.view
+        blocks = stream.index.overlapping(first, last, 0, LAST_PLACE) if stream else []
+        has_wraps = any(not flip.destroyed for flips in view.batches.flips.values() for flip in flips)
+        start = 0 if has_wraps or not blocks else blocks[0].start
+        while blocks and start < blocks[-1].end:
+            runs, start = self._next_runs(start, blocks[-1].end, LAST_STAMP)
+            if len(inside := runs.overlapping(first, last)) < len(runs):
+                # The others may hold a wrap.
+                started = view.clock.stamps_at(self.clock.wall_ns(runs.first))
+                self._batches(published.snapshot, runs, *streams_and_tasks(runs, expanded=self._expanded), started)
+            if len(inside):
+                yield (yield from self._table(inside, published))
+
     def last_host_stamp(self, runs: Table, host: Clock) -> int:
         """No host event after it can bear on these runs."""
         last_ns = int((runs.numbers("time_ns") + runs.numbers("duration_ns")).max())
@@ -237,8 +253,9 @@ class Device:
         batches = self._batches(snapshot, runs, streams, task_ids, started)
         last_ns = int(begins.max())
         latest = min(published.watermark, view.clock.stamp_at(last_ns + self._tolerance_ns(last_ns)))
-        wanted = links.slots(streams, batches, task_ids, contexts)
-        tasks, rows = yield from self._lookup.link(published, self.number, wanted, started, latest)
+        logged = LoggedRuns(runs.places, links.slots(streams, batches, task_ids, contexts), started)
+        log = DeviceLog(self.files.streams[self._stream_name], self.clock, self._expanded)
+        tasks, rows = yield from self._lookup.link(published, self.number, logged, latest, log)
 
         tasks = tasks.take(rows)
         of_runs = tasks.details["task"]

@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,11 @@ from cannstream.associate import late
 from cannstream.associate.batches import by_stream, stream_keys
 from cannstream.associate.links import Tasks, slots
 from cannstream.associate.placement import only_tasks
-from cannstream.capture.records import Ints
+from cannstream.associate.reuse import DoubtfulRuns, LoggedRuns
+from cannstream.capture.device_log import streams_and_tasks
+from cannstream.capture.info import Clock
+from cannstream.capture.records import LAST_STAMP, Ints, Records
+from cannstream.capture.stream import Stream
 from cannstream.engine import windows
 from cannstream.engine.capture_reader import Snapshot
 from cannstream.events.table import Table
@@ -31,6 +36,26 @@ class Published(NamedTuple):
     watermark: int
     # The first and last stamp of each stream's track records.
     extents: Mapping[int, late.Range]
+
+
+class DeviceLog(NamedTuple):
+    """One device's log, for a look at the runs before those that are being linked."""
+
+    stream: Stream
+    clock: Clock
+    expanded: bool
+
+    def read(self, host: Clock, since: int, last_place: int) -> LoggedRuns:
+        """The runs up to a place, from the blocks that reach a host stamp."""
+        first = self.clock.stamp_at(host.at(since)) - 1
+        blocks = self.stream.index.overlapping(first, LAST_STAMP, 0, last_place + 1)
+        parts = self.stream.fetch(0, LAST_STAMP, blocks[-1].end, blocks[0].start) if blocks else ()
+        runs = Records.join(
+            "api_event", [part.where((part.places <= last_place) & (part.last >= first)) for part in parts]
+        )
+        streams, tasks = streams_and_tasks(runs, expanded=self.expanded)
+        own = slots(streams, np.zeros_like(tasks), tasks, runs["request"].astype(np.int64))
+        return LoggedRuns(runs.places, own, host.stamps_at(self.clock.wall_ns(runs.first)))
 
 
 class TaskLookup:
@@ -69,9 +94,26 @@ class TaskLookup:
         self._absent.clear()
 
     def link(
-        self, published: Published, device: int, wanted: Ints, started: Ints, latest: int
+        self, published: Published, device: int, runs: LoggedRuns, latest: int, log: DeviceLog
     ) -> Generator[None, None, tuple[Tasks, Ints]]:
         """Tasks, and each run's row among them. No task after the stamp `latest` is looked for."""
+        view, wanted = published.snapshot.view, runs.slots
+        doubtful = DoubtfulRuns(runs, device, view.batches, view.traits.tick_ns)
+        if len(doubtful.rows):
+            witnesses, started = doubtful.witnesses(partial(log.read, view.clock))
+            candidates = doubtful.wanted(witnesses)
+            earliest = np.full(len(candidates), started.min())
+            tasks, *_ = yield from self._find(published, device, candidates, earliest, latest)
+            wanted = doubtful.decide(tasks, witnesses, started)
+        tasks, rows, absent = yield from self._find(published, device, wanted, runs.started, latest)
+        # Not so the other candidates, which may be launched yet.
+        self._absent.update((device, record) for record in absent.tolist())
+        return tasks, rows
+
+    def _find(
+        self, published: Published, device: int, wanted: Ints, started: Ints, latest: int
+    ) -> Generator[None, None, tuple[Tasks, Ints, Ints]]:
+        """With the track records that were looked for in vain."""
         snapshot, extents = published.snapshot, published.extents
         tick_ns = snapshot.view.traits.tick_ns
         since = int(started.min()) - int(_QUEUE_NS / tick_ns)
@@ -83,13 +125,13 @@ class TaskLookup:
         missing = np.unique(wanted[~has_record] >> 16)
         missing = missing[np.array([(device, record) not in self._absent for record in missing.tolist()], bool)]
         if not len(missing):
-            return tasks, rows
+            return tasks, rows, missing
         stamps: list[Ints] = []
         for stream, own in by_stream(missing >> 32):
             if extent := extents.get(device << 16 | stream):
                 stamps += self._locate(snapshot, device << 16 | stream, missing[own], extent[0], min(extent[1], latest))
                 yield
-        for first, last in _ranges(np.concatenate([missing[:0], *stamps]), int(_NEARBY_NS / tick_ns)):
+        for first, last in ranges_around(np.concatenate([missing[:0], *stamps]), tick_ns):
             for outcome in windows.each_window(snapshot, first - 1, last, lambda e: e.outcome(["task"], Counter())):
                 if table := outcome.tables.get("task"):
                     found = Tasks.of(table, with_batches=self._with_batches)
@@ -100,8 +142,7 @@ class TaskLookup:
                 yield
         tasks = _of_device([*self._older, *recent], device)
         rows, has_record = tasks.find(wanted, started)
-        self._absent.update((device, record) for record in np.unique(wanted[~has_record] >> 16).tolist())
-        return tasks, rows
+        return tasks, rows, np.unique(wanted[~has_record] >> 16)
 
     def _locate(self, snapshot: Snapshot, stream: int, records: Ints, first: int, last: int) -> Iterator[Ints]:
         """The stamps of one stream's track records, looking back from `last` in longer and longer strides."""
@@ -127,11 +168,12 @@ def _of_device(parts: list[Tasks], device: int) -> Tasks:
     return Tasks.join([p if own.all() else p.take(np.flatnonzero(own)) for p, own in zip(parts, owns, strict=True)])
 
 
-def _ranges(stamps: Ints, nearby: int) -> list[late.Range]:
+def ranges_around(stamps: Ints, tick_ns: float) -> list[late.Range]:
+    """A few ranges that hold all these stamps, and little else."""
     if not len(stamps):
         return []
     stamps = np.unique(stamps)
     gaps = np.diff(stamps)
     cuts = np.sort(np.argsort(gaps)[-_MAX_RANGES:])
-    cuts = cuts[gaps[cuts] > nearby]
+    cuts = cuts[gaps[cuts] > _NEARBY_NS / tick_ns]
     return list(zip(stamps[np.append(0, cuts + 1)].tolist(), stamps[np.append(cuts, -1)].tolist(), strict=True))
