@@ -51,10 +51,21 @@ def timestamp_ns(text: str) -> int:
 @click.option("--start", type=duration_ns, metavar="DURATION", help="Begin this long after the first event, as in 90s.")
 @click.option("--start-at", type=timestamp_ns, metavar="TIME", help="Begin at Unix nanoseconds or an ISO 8601 time.")
 @click.option("--length", type=duration_ns, metavar="DURATION", help="As in 200ms.  [default: to the end]")
+@click.option(
+    "--analyze/--no-analyze",
+    default=None,
+    help="Go through whole captures for their steps and findings.  [default: up to 64 MiB, or with no window]",
+)
 @common.kafka_settings
 @common.general_settings
 def trace(
-    source: str, output: Path, start: int | None, start_at: int | None, length: int | None, **values: Any
+    source: str,
+    output: Path,
+    start: int | None,
+    start_at: int | None,
+    length: int | None,
+    analyze: bool | None,
+    **values: Any,
 ) -> None:
     """Write a time window as a Perfetto trace.
 
@@ -77,11 +88,9 @@ def trace(
     failure = None
     with closing(EventSelection(window)) as selection:
         if source != "-" and os.path.isdir(source):
-            search([Path(source)])
-            try:
-                selection.add_captures(Path(source))
-            except CommandError as error:
-                log.error("%s", error)
+            locations, problems = search([Path(source)])
+            for problem in problems + selection.add_captures(locations, analyze=analyze):
+                log.error("%s", problem)
                 failure = CommandError("the trace lacks what could not be read")
         else:
             selection.add_events(source, common.kafka_options(values))
@@ -91,5 +100,7 @@ def trace(
         with output.open("wb") as file:
             write_trace(selection.events(), begin_ns, file)
     say(f"wrote {counted(number, 'event')} from {begin_ns} on to {output}; open it at https://ui.perfetto.dev")
+    if selection.lacks_analysis:
+        say("steps and findings need a pass over the whole of each capture; add --analyze to draw them")
     if failure:
         raise failure

@@ -18,6 +18,7 @@ from cannstream.capture.info import (
 from cannstream.capture.losses import SliceGone
 from cannstream.capture.metric_sets import counter_setup
 from cannstream.capture.records import LAST_STAMP
+from cannstream.engine.capture_reader import Snapshot
 from cannstream.engine.device import Device, OnSent
 from cannstream.engine.event_writer import EventWriter
 from cannstream.engine.task_lookup import Published, TaskLookup
@@ -109,16 +110,19 @@ class Devices:
         self._task_lookup.forget(first, last)
         self._send_again_from(first, clock)
 
+    def adopt(self, snapshot: Snapshot) -> None:
+        """The host's records tell how a device packs its ids."""
+        if self.found and (specs := list(snapshot.prefix.fetch("expand_stream_spec", 0, LAST_STAMP))):
+            for device in self.found.values():
+                device.set_expanded(bool(specs[-1]["expanded"][-1]))
+
     def advance(self, published: Published, *, flush: bool) -> Generator[None, None, bool]:
         """As `Device.advance`, once for each device."""
         waiting = [device for device in self.found.values() if device.backlog_bytes()]
         try:
-            specs = list(published.snapshot.prefix.fetch("expand_stream_spec", 0, LAST_STAMP)) if self.found else []
+            self.adopt(published.snapshot)
         except SliceGone:
             return True
-        for device in self.found.values():
-            if specs:
-                device.set_expanded(bool(specs[-1]["expanded"][-1]))
         progressed = any(device.backlog_bytes() for device in self.found.values() if device not in waiting)
         for device in waiting:
             progressed |= yield from device.advance(published, flush=flush)

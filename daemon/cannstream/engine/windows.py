@@ -41,6 +41,13 @@ def each_window(snapshot: Snapshot, after: int, limit: int, work: Callable[[Eval
         yield result
 
 
+def count_on(snapshot: Snapshot, counts: Counts, after: int, until: int) -> Counts:
+    """Each group's collectives up to `until`, given those up to `after`."""
+    for groups in each_window(snapshot, after, until, lambda evaluation: evaluation.collectives.groups):
+        counts = bounded(counts + Counter(groups))
+    return counts
+
+
 def counts_at(
     snapshot: Snapshot, marks: CollectiveCounts, stamp: int, deleted_until: int
 ) -> Generator[None, None, Counts]:

@@ -1,29 +1,38 @@
 """Picks the settled events of a time window.
 
-Any later event can move, withdraw or precede one that came before, so all wait on disk until the source ends.
+In a stream, any later event can move, withdraw or precede one that came before, so all wait on disk until it ends.
+Of captures, only the window is worked out.
 """
 
-import asyncio
 import sqlite3
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
 import orjson
 
+from cannstream.capture.discovery import Location
+from cannstream.engine.event_writer import Delivery
 from cannstream.engine.options import EventOptions
 from cannstream.errors import CommandError
 from cannstream.events.table import Fields
 from cannstream.kafka.connection import KafkaOptions
 from cannstream.metrics.progress import Counters
 from cannstream.reader.source import read
-from cannstream.service.replay import replay
+from cannstream.service.excerpts import Excerpts
+from cannstream.service.isolation import isolated
+from cannstream.service.replay import replay_capture
 from cannstream.sinks.base import Chunk, ImmediateSink
+from cannstream.state.revisions import Revisions
 
 MOST_EVENTS = 1_000_000
 DRAWN_TYPES = ("api", "task", "hccl_op", "run", "step", "finding", "capture")
+# Captures of this size in all are analyzed in well under a second.
+MOST_ANALYZED_BYTES = 64 << 20
 
+# These rest on all of a capture.
+_ANALYZED_TYPES = ("step", "finding")
 _FOR_EVER = 2**63 - 1
 _KEEP_WINNER = """
     INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)
@@ -62,6 +71,10 @@ class EventSelection:
         self._window = window
         # Events whose times no trace can hold.
         self.unplaced = 0
+        # Whether steps and findings were left out, though nobody said so.
+        self.lacks_analysis = False
+        # The time that captures cover. Of those, only the window's events are added.
+        self._covered: tuple[int, int] | None = None
         # With no name, the database is a temporary file that SQLite unlinks.
         self._database = sqlite3.connect("")
         self._database.execute("CREATE TABLE events (id TEXT UNIQUE, rev, capture, type, first, last, body)")
@@ -73,16 +86,29 @@ class EventSelection:
         for event in read(source, kafka=kafka):
             self._add(msgspec.to_builtins(event))
 
-    def add_captures(self, folder: Path) -> None:
+    def add_captures(self, locations: Sequence[Location], *, analyze: bool | None) -> list[str]:
+        """Returns a line for each that could not be read. With None, they are analyzed if that costs little more."""
+
         def take(chunk: Chunk) -> None:
             for event in chunk.events:
-                self._add(orjson.loads(event))
+                self._add(orjson.loads(event), event)
 
-        asyncio.run(
-            replay([folder], EventOptions(types=DRAWN_TYPES), ImmediateSink(take), Counters(), lambda done: None)
-        )
+        def delivery(types: tuple[str, ...]) -> Delivery:
+            return Delivery(EventOptions(types=types), ImmediateSink(take), Revisions())
 
-    def _add(self, event: Fields) -> None:
+        recorded = tuple(name for name in DRAWN_TYPES if name not in _ANALYZED_TYPES)
+        with Excerpts(locations, delivery(recorded)) as excerpts:
+            self._covered = excerpts.covered
+            excerpts.send(*self._window.bounds(self._covered[0]) if self._covered else (0, _FOR_EVER))
+        if analyze is None:
+            analyze = excerpts.bytes <= MOST_ANALYZED_BYTES or self._window == TimeRange()
+            self.lacks_analysis = not analyze
+        for location in excerpts.readable if analyze else ():
+            with isolated(location, excerpts.note_failure):
+                deque(replay_capture(location, delivery(_ANALYZED_TYPES), Counters()), 0)
+        return excerpts.failures
+
+    def _add(self, event: Fields, encoded: bytes | None = None) -> None:
         if event["type"] not in DRAWN_TYPES:
             return
         first = last = body = None
@@ -90,7 +116,7 @@ class EventSelection:
             first, last = extent
             begin, end = self._window.bounds(0)
             if not self._window.absolute or (first < end and last >= begin) or event["type"] == "capture":
-                body = orjson.dumps(event)
+                body = encoded or orjson.dumps(event)
         # An id begins with its capture's, which tells apart folders of the same name.
         capture = orjson.dumps([event["node"], event["capture"], event["id"].partition("-")[0]])
         self._database.execute(_KEEP_WINNER, (event["id"], event["rev"], capture, event["type"], first, last, body))
@@ -98,10 +124,13 @@ class EventSelection:
     def select(self) -> tuple[int, int]:
         """Call when all is added. Gives the window's beginning and its number of events."""
         # A capture can begin long before its job does any work.
-        origin, latest = self._database.execute(
-            "SELECT coalesce(min(first) FILTER (WHERE type NOT IN ('capture', 'finding')), min(first)), max(first)"
-            " FROM events"
-        ).fetchone()
+        origin, latest = (
+            self._covered
+            or self._database.execute(
+                "SELECT coalesce(min(first) FILTER (WHERE type NOT IN ('capture', 'finding')), min(first)), max(first)"
+                " FROM events"
+            ).fetchone()
+        )
         if origin is None:
             raise CommandError("the source has no event that can be drawn")
         begin, end = self._window.bounds(origin)
