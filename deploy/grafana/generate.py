@@ -180,6 +180,11 @@ CLUSTER = [
 _OPERATOR_TIME = rate("device_seconds_total", f'{CAPTURES}, kind="compute"', "op_type", "$window")
 _OBSERVED = f"sum(rate(cannstream_device_observed_seconds_total{{{CAPTURES}}}[$window]))"
 _LAUNCHES = rate("launches_total", CAPTURES, "op_type")
+_STEP_PARTS = rate("device_step_seconds_total", CAPTURES, "kind", "$window")
+_DEVICE_STEPS = f"sum(rate(cannstream_device_steps_total{{{CAPTURES}}}[$window]))"
+_LINK_BYTES = rate("link_bytes_total", CAPTURES, f"{EACH_DEVICE}, link", "$window")
+_LINK_SECONDS = rate("link_seconds_total", CAPTURES, f"{EACH_DEVICE}, link", "$window")
+STACKED = {"unit": "s", "min": 0, "custom": {"stacking": {"mode": "normal"}, "fillOpacity": 60}}
 
 JOB = [
     Panel(
@@ -190,6 +195,19 @@ JOB = [
             CAPTURE_LEGEND: f"{rate('step_seconds_sum', CAPTURES, EACH_CAPTURE)}"
             f" / ({rate('step_seconds_count', CAPTURES, EACH_CAPTURE)} > 0)"
         },
+    ),
+    Panel(
+        "Where a step's time goes",
+        "The mean over the chosen ranks. Communication is the part with no kernel running beside it." + BURSTS,
+        "s",
+        {"{{kind}}": f"{_STEP_PARTS} / on () group_left () ({_DEVICE_STEPS} > 0)"},
+        settings={"fieldConfig": {"defaults": STACKED}},
+    ),
+    Panel(
+        "Link speed",
+        "Bytes over transfer time, for the ten slowest. Small transfers are slow on any link. Needs profiling level 1.",
+        "Bps",
+        {f"{DEVICE_LEGEND} {{{{link}}}}": f"bottomk(10, {_LINK_BYTES} / ({_LINK_SECONDS} > 0))"},
     ),
     Panel(
         "Device busy",

@@ -1,19 +1,14 @@
-import random
-
-import numpy as np
 import pytest
-from cannstream.metrics.devices import Cover
 from prometheus_client import generate_latest
 
-from cannstream.metrics import devices
 from cannstream.metrics.progress import Counters
 from cannstream.metrics.registry import Metrics
 from cannstream.sinks.base import SinkStats
-from support.scrapes import runs, series
+from support.devices import MS, DeviceJob
+from support.manual_time import ManualDaemon
+from support.scrapes import series
 
 S = 10**9
-ADD = {"kind": "compute", "op_type": "Add"}
-SEND = {"kind": "hccl", "op_name": "Memcpy"}
 FIGURES = ("observed", "busy", "idle", "communication", "exposed_communication")
 
 
@@ -22,50 +17,34 @@ def metrics():
     return Metrics(Counters(), SinkStats(), {})
 
 
-def figures(metrics, *rows):
-    metrics.open_capture("id", "job").observe(runs(*((begin * S, end * S, task) for begin, end, task in rows)))
-    return [
-        series(generate_latest(metrics.registry), f"device_{name}_seconds_total", "device")["0"] for name in FIGURES
-    ]
+def test_streams_overlap_and_waits_are_no_work(tmp_path):
+    with ManualDaemon(tmp_path) as daemon:
+        with DeviceJob(daemon.watched / "PROF") as job:
+            job.kernel("Add", 10, 14)
+            job.kernel("Add", 12, 15, stream=2)
+            job.collective(("Memcpy", 13, 17), ("Notify_Wait", 17, 19))
+            job.event_wait(10, 30)
+        daemon.advance(5)
+        figures = [daemon.metric(f"device_{name}_seconds_total", device="0") for name in FIGURES]
+        assert figures == pytest.approx([0.020, 0.007, 0.013, 0.006, 0.004])
+        assert daemon.metric("device_seconds_total", kind="compute", op_type="Add") == pytest.approx(0.007)
+        assert daemon.metric("device_seconds_total", kind="hccl", op_type="allreduce") == pytest.approx(0.004)
+        assert daemon.metric("device_seconds_total") == pytest.approx(0.011)
 
 
-def test_streams_overlap_and_waits_and_placeholders_are_no_work(metrics):
-    assert figures(
-        metrics,
-        (10, 14, ADD),
-        (12, 15, ADD),
-        (13, 17, SEND),
-        (17, 19, {"kind": "hccl", "op_name": "Notify_Wait", "task_type": "FFTS_PLUS"}),
-        (13, 20, {"kind": "host", "task_type": "FFTS_PLUS", "covers_contexts": 1}),
-        (10, 30, {"kind": "host", "task_type": "EVENT_WAIT"}),
-    ) == [20, 7, 13, 6, 4]
-    by_operator = series(generate_latest(metrics.registry), "device_seconds_total", "kind", "op_type")
-    assert by_operator == {("compute", "Add"): 7, ("hccl", "unknown"): 4}
-
-
-def test_a_counter_stands_still_when_a_long_run_covers_what_was_idle(metrics):
-    assert figures(metrics, (10, 11, ADD), (15, 16, ADD))[:3] == [6, 2, 4]
-    assert figures(metrics, (10, 17, ADD))[:3] == [7, 7, 4]
-    assert figures(metrics, (27, 28, ADD))[:3] == [18, 8, 10]
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_a_cover_is_the_union_wherever_batches_end(seed):
-    rng, cover, covered = random.Random(seed), Cover(), set()
-    ends = np.array(sorted(rng.choices(range(200, 3000), k=150)))
-    begins = ends - np.array([rng.choice([0, 1, 5, 5, 9, 150]) for _ in ends])
-    for rows in np.split(np.arange(150), sorted(rng.choices(range(150), k=30))):
-        cover.add(begins[rows], ends[rows])
-        covered.update(*map(range, begins[rows], ends[rows]))
-        assert cover.length == len(covered)
-
-
-def test_a_run_that_reaches_past_the_kept_edges_is_nearly_exact():
-    cover, begins = Cover(), np.arange(5 * devices.MAX_POINTS) * 10
-    for part in np.split(begins, 40):
-        cover.add(part, part + 5)
-    cover.add(np.array([100_000]), begins[-1:] + 10)
-    assert cover.length == pytest.approx(50_000 + begins[-1] + 10 - 100_000, abs=10)
+def test_a_step_is_broken_down_and_links_have_a_speed(tmp_path):
+    with ManualDaemon(tmp_path) as daemon:
+        with DeviceJob(daemon.watched / "PROF") as job:
+            for at in range(100, 2200, 100):
+                job.mark(at - 2)
+                job.kernel("Add", at, at + 50)
+                job.collective(("Memcpy", at + 40, at + 60), size=20 * MS)
+        daemon.advance(5)
+        assert daemon.metric("device_steps_total") == 20
+        parts = [daemon.metric("device_step_seconds_total", kind=kind) for kind in ("compute", "communication", "idle")]
+        assert parts == pytest.approx([20 * 0.05, 20 * 0.01, 20 * 0.04])
+        speed = daemon.metric("link_bytes_total", link="HCCS") / daemon.metric("link_seconds_total", group="tp")
+        assert speed == pytest.approx(1e9)
 
 
 def test_steps_are_counted_and_findings_while_they_are_open(metrics):

@@ -61,13 +61,3 @@ def spans(*rows):
     begins = np.full(len(rows), 1_790_000_000_000_000_001)
     columns = {"time_ns": begins, "end_ns": begins + [length for _, _, length in rows]}
     return _table("api", [{"level": level, "name": name} for level, name, _ in rows], columns)
-
-
-def runs(*rows):
-    """Each row is a begin, an end and the task's fields, among which `covers_contexts` may be."""
-    rows = sorted(rows, key=lambda row: row[1])
-    begins, ends = (np.array([row[at] for row in rows], np.int64) for at in (0, 1))
-    forms = Choice([EventTemplate({"device_id": 0, **row[2]}) for row in rows], np.arange(len(rows)))
-    covers = np.array([row[2].get("covers_contexts", 0) for row in rows])
-    columns = {"time_ns": begins, "duration_ns": ends - begins}
-    return Table("run", np.zeros(len(rows), KEY), forms, columns, {"covers_contexts": covers})

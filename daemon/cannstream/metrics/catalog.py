@@ -46,6 +46,12 @@ DEVICE_EXPOSED = _metric(
     "device_exposed_communication_seconds_total", "capture device", "Communication time with no kernel running."
 )
 DEVICE_TIMES = (DEVICE_OBSERVED, DEVICE_BUSY, DEVICE_IDLE, DEVICE_COMMUNICATION, DEVICE_EXPOSED)
+DEVICE_STEPS = _metric("device_steps_total", "capture device", "Whole steps that the device's logs have covered.")
+DEVICE_STEP_SECONDS = _metric(
+    "device_step_seconds_total", "capture device kind", "Time of those steps in compute, communication and idle."
+)
+LINK_BYTES = _metric("link_bytes_total", "capture device group link", "Bytes of the transfers that ran.")
+LINK_SECONDS = _metric("link_seconds_total", "capture device group link", "Device time of those transfers.")
 STEP_SECONDS = _metric("step_seconds", "capture", "Time from the beginning of a step to that of the next.", "histogram")
 FINDINGS = _metric("findings", "capture rule", "Findings that are open.")
 LAG = _metric("lag_seconds", "capture", "Time since the oldest unpublished record came to disk.")

@@ -14,12 +14,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from cannstream.events.table import EVENT_TYPES, Fields, Table
-from cannstream.events.types import job_of
+from cannstream.events.types import OTHER, job_of
 from cannstream.metrics import catalog
 from cannstream.metrics.catalog import Spec, check_label_name
 from cannstream.metrics.health import Health, SinkFigures
 from cannstream.metrics.progress import Backlog, Counters
-from cannstream.metrics.workload import OTHER, Histogram, Key, Workload, label_value
+from cannstream.metrics.workload import Histogram, Key, Workload, label_value
 
 MAX_CAPTURES = 64
 PUBLISH_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)

@@ -9,15 +9,16 @@ import numpy as np
 
 from cannstream.events.roles import UNKNOWN, is_work, operator_type
 from cannstream.events.table import Choice, EventTemplate, Fields, SharedValue, Table, memoized
+from cannstream.events.types import OTHER
 from cannstream.metrics import catalog
 from cannstream.metrics.catalog import Spec
 
-OTHER = "other"
 MAX_LABEL_LENGTH = 128
 NS_PER_SECOND = 1e9
 _STEP_DECADES = [tenths * 10**power / 1000 for power in range(4) for tenths in (10, 15, 20, 30, 45, 70)]
 STEP_BUCKETS = (0.001, 0.002, 0.005, *_STEP_DECADES, 120.0, 300.0)
 MAX_DEVICES = 64
+_STEP_PARTS = {"compute": "compute_ns", "communication": "exposed_communication_ns", "idle": "idle_ns"}
 
 Key = tuple[str, ...]
 # What the metrics tell apart in tasks: device, kind, task type, a kernel's operator type, and whether it has `hccl`.
@@ -103,6 +104,9 @@ class Workload:
         self._transfers = BoundedCounters(catalog.TRANSFERS, catalog.TRANSFER_BYTES, limit=128)
         self._runs = BoundedCounters(catalog.DEVICE_SECONDS, limit=256, kept="kind")
         self._devices = BoundedCounters(*catalog.DEVICE_TIMES, limit=MAX_DEVICES)
+        self._device_steps = BoundedCounters(catalog.DEVICE_STEPS, limit=MAX_DEVICES)
+        self._step_parts = BoundedCounters(catalog.DEVICE_STEP_SECONDS, limit=3 * MAX_DEVICES, kept="kind")
+        self._links = BoundedCounters(catalog.LINK_BYTES, catalog.LINK_SECONDS, limit=128)
         self.counters = [group for group in vars(self).values() if isinstance(group, BoundedCounters)]
         self.steps = Histogram(STEP_BUCKETS)
 
@@ -125,6 +129,13 @@ class Workload:
         times = (observed_ns, busy_ns, max(observed_ns - busy_ns, 0), summary["communication_ns"], exposed_ns)
         with self._lock:
             self._devices.add((device,), *(ns / NS_PER_SECOND for ns in times))
+            if summary["steps"]:
+                self._device_steps.add((device,), summary["steps"])
+                for kind, name in _STEP_PARTS.items():
+                    self._step_parts.add((device, kind), summary[name] / NS_PER_SECOND)
+            columns = (summary.get("links", {}).get(name, ()) for name in ("group", "link", "bytes", "transfer_ns"))
+            for group, link, size, ns in zip(*columns, strict=True):
+                self._links.add((device, group or OTHER, link or UNKNOWN), size, ns / NS_PER_SECOND)
 
     def samples(self) -> Iterator[tuple[Spec, Key, float]]:
         with self._lock:
