@@ -17,7 +17,7 @@ from cannstream.metrics.progress import Counters, HealthState
 from cannstream.metrics.registry import MAX_CAPTURES, Metrics
 from cannstream.metrics.workload import MAX_LABEL_LENGTH, Workload
 from cannstream.sinks.base import SinkStats
-from support.scrapes import collectives, host_task, kernel, samples, series, spans, tasks, transfer, value
+from support.scrapes import collectives, host_task, kernel, kernel_runs, samples, series, spans, tasks, transfer, value
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
 
@@ -264,6 +264,7 @@ def full_scrape():
     capture.observe(tasks(kernel(AWKWARD), transfer(group="tp", link="HCCS", transport="SDMA", bytes=1)))
     capture.observe(collectives({"group": AWKWARD}))
     capture.observe(spans(("acl", AWKWARD, 1)))
+    capture.observe(kernel_runs(AWKWARD, 10))
     times = dict.fromkeys(("busy_ns", "compute_ns", "communication_ns", "exposed_communication_ns", "idle_ns"), 1)
     links = {"group": [AWKWARD], "link": ["HCCS"], "bytes": [1], "transfer_ns": [1]}
     summary = {"device_id": 0, "time_ns": 0, "end_ns": 9, "steps": 1, "links": links, **times}

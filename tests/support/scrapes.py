@@ -3,6 +3,7 @@
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
+from cannstream.events.roles import Role
 from cannstream.events.table import KEY, Choice, EventTemplate, SharedValue, Slot, Table
 
 
@@ -61,3 +62,11 @@ def spans(*rows):
     begins = np.full(len(rows), 1_790_000_000_000_000_001)
     columns = {"time_ns": begins, "end_ns": begins + [length for _, _, length in rows]}
     return _table("api", [{"level": level, "name": name} for level, name, _ in rows], columns)
+
+
+def kernel_runs(op_type, *durations_ns):
+    table = _table("run", [{"device_id": 0, "kind": "compute", "op_type": op_type} for _ in durations_ns], {})
+    table.columns["duration_ns"] = np.array(durations_ns)
+    table.measures["role"] = np.full(len(table), int(Role.KERNEL))
+    table.details["task"] = table.templates
+    return table
