@@ -71,6 +71,12 @@ def test_events_give_the_same_files(case, tmp_path):
     assert from_folder and written(events_of(CORPUS / case, tmp_path / "events"), tmp_path / "b") == from_folder
 
 
+@needs_shared
+def test_a_lone_scalar_of_a_kernel_in_an_acl_graph_has_no_shape(tmp_path):
+    _, rows = written(CORPUS / "made-acl-graph", tmp_path).values()
+    assert (rows[7]["Output Shapes"], rows[7]["Output Formats"] == "N/A") == ("N/A", False)
+
+
 def test_names_stay_text(tmp_path):
     names = ["=1+1", "+a", "-b", "@c", "\td", '=A1,"x"', "a=b"]
     with CaptureWriter(tmp_path / "PROF") as capture:

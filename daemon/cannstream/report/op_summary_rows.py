@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,8 +81,8 @@ class OpSummary:
         if not len(described := np.flatnonzero(kernels.mapped(bool))):
             return
         self._has_kernels = True
-        runs, compute = batch.events[described], batch.tasks[described].part("compute")
-        kernels = kernels[described].compact()
+        runs, tasks = batch.events[described], batch.tasks[described]
+        kernels, compute = kernels[described].compact(), tasks.part("compute")
         rows = np.zeros(len(runs), _ROW)
         for name, field in (("device", "device_id"), ("stream", "stream_id"), ("task", "task_id")):
             rows[name] = runs.numbers(field).values
@@ -88,8 +90,10 @@ class OpSummary:
         rows["context"] = np.where(contexts.known, contexts.values, _ABSENT)
         rows["start"], rows["duration"] = runs.numbers("time_ns").values, runs.numbers("duration_ns").values
         rows["kernel"] = kernels.mapped(self._number, int)
-        for side in ("inputs", "outputs"):
-            rows[side] = compute.values(side).mapped(self._tensors_number, int)
+        in_node = tasks.part("api").values("level").mapped(lambda level: level == "node")
+        for side, is_node in product(("inputs", "outputs"), (True, False)):
+            own = in_node == is_node
+            rows[side][own] = compute.values(side)[own].mapped(partial(self._tensors_number, in_node=is_node), int)
         rows["counters"] = self._counters.add(batch)[described]
         collected_ns = self._set_times(rows)
         is_counted = rows["start"] > collected_ns
@@ -159,12 +163,14 @@ class OpSummary:
     def _number(self, kernel: Any) -> int:
         return self._kernels.setdefault(kernel, len(self._kernels))
 
-    def _tensors_number(self, tensors: Sequence[Fields] | None) -> int:
+    def _tensors_number(self, tensors: Sequence[Fields] | None, *, in_node: bool) -> int:
         if not tensors:
             return 0
         # msprof reads a dimension as unsigned, and its quotes are part of the cell.
         shapes = ";".join(",".join(str(length & NO_ID) for length in tensor["shape"]) for tensor in tensors)
-        cells = ",".join(map(_text, (f'"{shapes}"', dtypes(tensors) or "", formats(tensors) or "")))
+        # Where an ACL graph describes the kernel, a lone scalar has no shape.
+        shapes = f'"{shapes}"' if shapes or in_node else NA
+        cells = ",".join(map(_text, (shapes, dtypes(tensors) or "", formats(tensors) or "")))
         return self._tensors.setdefault(cells, len(self._tensors))
 
     def _set_times(self, rows: NDArray[np.void]) -> Ints:
