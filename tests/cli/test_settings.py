@@ -102,7 +102,9 @@ def test_doctor_takes_exactly_the_settings_of_run():
     assert parse("--watch", "w", command="doctor") == parse("--watch", "w")
 
 
-@pytest.mark.parametrize("command", [name for name in commands.commands if name not in ("trace", "top", "cluster")])
+@pytest.mark.parametrize(
+    "command", [name for name in commands.commands if name not in ("trace", "top", "cluster", "report")]
+)
 def test_the_manuals_file_serves_every_command(command):
     example = re.search(r"```toml\n(.*?)```", MANUAL, re.DOTALL)[1]
     values = parse(*["p"] * (command in ("replay", "advise")), toml=example, command=command)

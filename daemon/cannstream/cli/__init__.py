@@ -11,7 +11,7 @@ import click
 # NumPy's BLAS, which nothing here uses, would start a spinning thread for each of the node's cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from cannstream.cli import advise, cluster, demo, doctor, replay, run, top, trace
+from cannstream.cli import advise, cluster, demo, doctor, replay, report, run, top, trace
 from cannstream.cli.terminal import say
 from cannstream.errors import CommandError
 from cannstream.kafka.connection import BrokerError
@@ -24,7 +24,17 @@ FAILED = 1
 
 
 @click.group(
-    commands=[run.run, doctor.doctor, replay.replay, cluster.cluster, advise.advise, demo.demo, trace.trace, top.top],
+    commands=[
+        run.run,
+        doctor.doctor,
+        replay.replay,
+        report.report,
+        cluster.cluster,
+        advise.advise,
+        demo.demo,
+        trace.trace,
+        top.top,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="cannstream", message="%(prog)s %(version)s")

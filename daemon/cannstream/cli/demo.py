@@ -14,6 +14,7 @@ import click
 import uvloop
 
 from cannstream.cli import common
+from cannstream.cli.report import make_report
 from cannstream.cli.settings import setting
 from cannstream.cli.terminal import say
 from cannstream.cli.values import Number, OneOf, file_path
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 FAULTS = ("slow", "loader", "hang", "mismatch", "idle")
 # Far shorter than a real job needs, so that a hang is named while you watch.
 HANG_SECONDS = 3.0
+REPORT_SECONDS = 10
+REPORT_PAGE = Path("demo-report.html")
 
 
 class _FaultAndRank(OneOf):
@@ -58,6 +61,11 @@ def _placed(ranks: int, kind: str, rank: int | None) -> tuple[str, int | None]:
     metavar="DIR",
     help="Only write a graph's dump and a matching capture to this folder, for `cannstream advise`.",
 )
+@setting(
+    "--report",
+    is_flag=True,
+    help=f"Only simulate {REPORT_SECONDS} s of the job at once, print its report, and write the page {REPORT_PAGE}.",
+)
 @common.listen_setting("127.0.0.1:0")
 @common.sink_setting(os.devnull)
 @common.event_settings
@@ -76,7 +84,20 @@ def demo(**values: Any) -> None:
         values["fault"] = _placed(values["ranks"], *values["fault"])
     values["labels"].setdefault("job", "demo")
     with tempfile.TemporaryDirectory(prefix="cannstream-demo-") as folder:
-        uvloop.run(_demo(Path(folder), values))
+        if values["report"]:
+            _report(Path(folder), values)
+        else:
+            uvloop.run(_demo(Path(folder), values))
+
+
+def _report(folder: Path, values: dict[str, Any]) -> None:
+    from cannstream.capture import labels
+    from cannstream.demo.job import InjectedFault, Job
+
+    (folder / labels.NAME).write_text("job=demo\n")
+    job = Job(folder, values["ranks"], device_logs=True, fault=values["fault"] and InjectedFault(*values["fault"]))
+    job.stop(job.origin.stamp + int(min(values["seconds"] or REPORT_SECONDS, REPORT_SECONDS) * 1e9))
+    make_report([str(folder)], common.kafka_options(values), html=REPORT_PAGE)
 
 
 def _write_graph(folder: Path) -> None:
