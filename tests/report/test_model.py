@@ -138,9 +138,14 @@ def test_what_bounds_an_operator_and_what_was_lost_are_said():
     assert report["notes"] == ["PROF_0 lost data. It is gone."]
 
 
+def test_a_rank_that_is_kept_idle_is_named():
+    lines = build_report(summary(rank, idle=400 if rank == 1 else 100) for rank in range(4))["headlines"]
+    assert "Rank 1 is idle longest: 400 ms a step, where the median is 100 ms." in lines
+
+
 def test_many_ranks_show_their_extremes():
     text = text_of([summary(rank, compute={700: 900, 5: 100}.get(rank, 600)) for rank in range(1024)])
-    assert "Rank 700 computes longest: 900 ms a step, 50% above the median rank." in text
+    assert "Rank 700 computes longest: 900 ms a step, where the median is 600 ms." in text
     assert all(words in text for words in ("median of 1,024", "most computing: rank 700", "least computing: rank 5 "))
     assert len(text.splitlines()) < 40
 

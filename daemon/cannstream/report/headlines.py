@@ -11,8 +11,8 @@ from cannstream.events.types import OTHER
 
 # A link is called slow below this share of the median speed of its kind.
 SLOW_LINK = 0.7
-# A rank's computing is remarked on from this far above the median.
-UNEVEN = 1.1
+# A rank's computing or idle time is remarked on once it is this share of a step above the median.
+UNEVEN = 0.05
 _MOST_JOBS = 5
 # These stop a job or hold up all of its ranks, so they come before all that has a share of time.
 _GRAVEST = {"hang": 4.0, "mismatch": 3.0, "straggler": 2.0}
@@ -185,12 +185,12 @@ def _pauses(job: Fields) -> Iterator[str]:
 
 def _uneven(captures: Sequence[Fields]) -> Iterator[str]:
     ranks = [capture for capture in captures if capture["step"] and capture["devices"] and capture["rank"] is not None]
-    if len(ranks) > 1:
-        most = max(ranks, key=lambda capture: capture["step"]["compute_ns"])
-        most_ns, usual_ns = most["step"]["compute_ns"], median(capture["step"]["compute_ns"] for capture in ranks)
-        if most_ns > UNEVEN * usual_ns > 0:
-            more = percent(most_ns - usual_ns, usual_ns)
-            yield f"Rank {most['rank']} computes longest: {duration(most_ns)} a step, {more} above the median rank."
+    for name, verb in (("compute_ns", "computes"), ("idle_ns", "is idle")) if ranks else ():
+        most = max(ranks, key=lambda capture: capture["step"][name])
+        most_ns, usual_ns = most["step"][name], median(capture["step"][name] for capture in ranks)
+        if most_ns - usual_ns > UNEVEN * most["step"]["duration_ns"]:
+            usual = f"where the median is {duration(usual_ns)}"
+            yield f"Rank {most['rank']} {verb} longest: {duration(most_ns)} a step, {usual}."
 
 
 def _slow_links(report: Fields) -> Iterator[str]:
@@ -226,9 +226,11 @@ def notes(report: Fields, types: Collection[str], losses: Sequence[tuple[str, st
         who = _listed(map(name_of, unmeasured)) if measured else "this source"
         lines.append(
             f"There are no device times for {who}, so no operator times, parts of a step or link speeds. They come "
-            "from device logs (device_N/data in a capture), which the profiler writes only if it records task times. "
-            "A source of events must include the type `summary`."
+            "from device logs (device_N/data in a capture). The profiler writes those only if it records task times, "
+            "and those of some chips cannot be read. A source of events must include the type `summary`."
         )
+    if measured and not report["operators"]:
+        lines.append("No kernel with a recorded name ran. As in msprof, the time of other tasks counts as idle.")
     if captures and not any(capture["steps"] for capture in captures):
         lines.append("No steps were found. They need step marks, graph executions, or launches that repeat.")
     if types and set(types) <= {"summary"}:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from cannstream.associate.evaluate import ACL_CALLS
+from cannstream.engine.event_writer import Needs
 from cannstream.events.roles import UNKNOWN, operator_type
 from cannstream.events.table import VERSION, EventTemplate, Fields, Table
 from cannstream.events.types import Event
@@ -38,6 +40,8 @@ class HostTotals(Event, frozen=True, kw_only=True):
 
 class HostCounter:
     """Counts one capture's launches and ACL calls from the tables of its replay, so that none is encoded."""
+
+    needs = Needs(frozenset(("task", ACL_CALLS)))
 
     def __init__(self) -> None:
         self.launches: Counter[str] = Counter()

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean, median
+from statistics import fmean, median_high
 from typing import Any
 
 import msgspec
@@ -189,7 +189,7 @@ def _link_kinds(captures: Sequence[Fields]) -> list[Fields]:
         kind = {"link": link} | {name: sum(e[name] for e in entries) for name in ("count", "bytes", "transfer_ns")}
         speeds = [entry["gb_per_s"] for entry in entries if entry["gb_per_s"] is not None]
         kind["gb_per_s"] = speed(sum(e["large_bytes"] for e in entries), sum(e["large_ns"] for e in entries))
-        kinds.append(kind | {"median_gb_per_s": median(speeds) if speeds else None})
+        kinds.append(kind | {"median_gb_per_s": median_high(speeds) if speeds else None})
     return sorted(kinds, key=lambda kind: (-kind["transfer_ns"], kind["link"] or ""))
 
 

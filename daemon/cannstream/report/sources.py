@@ -111,7 +111,8 @@ class _Reading:
 
     def _replay(self, location: Location) -> Iterator[Event]:
         chunks: list[Chunk] = []
-        delivery = Delivery(EventOptions(types=self._types), ImmediateSink(chunks.append), Revisions())
+        options = EventOptions(types=self._types)
+        delivery = Delivery(options, ImmediateSink(chunks.append), Revisions(), observer_needs=HostCounter.needs)
         counter, event = HostCounter() if self._counts_hosts else None, None
         for _ in replay_capture(location, delivery, Counters(), counter):
             bodies = (body for chunk in chunks for body in chunk.events)
