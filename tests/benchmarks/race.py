@@ -8,11 +8,13 @@ from pathlib import Path
 
 from benchmarks.installation import in_turn
 from benchmarks.measure import BenchmarkError, measure
+from benchmarks.workload import KERNELS_A_STEP
 
 
-def race(workload, runs, cache):
-    """`runs` says how often each side runs. Gives each side's usages, and the number of tasks that all found."""
+def race(workload, runs, cache, unit="tasks"):
+    """`runs` says how often each side runs. Gives each side's usages, and how many tasks or kernels all found."""
     source = workload.capture(cache)
+    least = {"tasks": workload.least_tasks(source), "kernels": workload.steps * KERNELS_A_STEP}[unit]
     usages, counts = {side: [] for side in runs}, set()
     for number, side in in_turn(runs, max(runs.values())):
         if number <= runs[side]:
@@ -24,12 +26,12 @@ def race(workload, runs, cache):
                 usages[side].append(usage := measure(side.command(capture, scratch)))
                 tasks = side.tasks(capture, scratch)
             figures = f"{usage.wall_seconds:.2f} s, {usage.cpu_seconds:.2f} CPU s, {usage.peak_bytes / 1e6:.0f} MB"
-            print(f"run {number}: {side.name}, {figures}, {tasks:,} tasks", file=sys.stderr)
-            if tasks < (least := workload.least_tasks(source)):
-                raise BenchmarkError(f"{side.name} wrote {tasks:,} tasks, and the capture has at least {least:,}")
+            print(f"run {number}: {side.name}, {figures}, {tasks:,} {unit}", file=sys.stderr)
+            if tasks < least:
+                raise BenchmarkError(f"{side.name} wrote {tasks:,} {unit}, and the capture has at least {least:,}")
             counts.add(tasks)
             if len(counts) > 1:
-                raise BenchmarkError(f"the runs disagree on the number of tasks: {sorted(counts)}")
+                raise BenchmarkError(f"the runs disagree on the number of {unit}: {sorted(counts)}")
     return usages, tasks
 
 

@@ -6,11 +6,11 @@ Measurements of the daemon are imported late, since a replay's peak memory start
 import statistics
 from typing import NamedTuple
 
-from benchmarks.contenders import ExportDb, HostParse, Replay
+from benchmarks.contenders import WINDOW_MS, ExportDb, ExportSummary, HostParse, Replay, Report, Trace
 from benchmarks.race import race
 from benchmarks.workload import TASKS_A_SECOND, Workload
 
-MAX_REPLAY_MB = 300
+MAX_MB = 300
 API_TYPES = "task,hccl_op,fusion_op,run,hccl_run,capture,step,finding,api"
 HEADINGS = "Work", "cannstream", "Peer", "Ratio of wall times", "Target", "Holds"
 
@@ -28,19 +28,21 @@ def medians(runs):
     return type(runs[0])(*map(statistics.median, zip(*runs, strict=True)))
 
 
-def raced(work, ours, peer, tasks, target, holds):
+def raced(work, ours, peer, count, target, holds, unit="tasks"):
     def cell(usage):
         return f"{usage.wall_seconds:.1f} s, {usage.cpu_seconds:.1f} CPU s, {usage.peak_bytes / 1e6:,.0f} MB"
 
     ours, peer = medians(ours), medians(peer)
     ratio = peer.wall_seconds / ours.wall_seconds
     verdict = holds(ratio, ours.peak_bytes / 1e6)
-    return Row(f"{work} ({tasks:,} tasks)", cell(ours), cell(peer), f"{ratio:.2f}", target, verdict)
+    return Row(f"{work} ({count:,} {unit})", cell(ours), cell(peer), f"{ratio:.2f}", target, verdict)
 
 
-FIVE_TIMES = f"5 times the host parse; under {MAX_REPLAY_MB} MB", lambda ratio, mb: ratio >= 5 and mb < MAX_REPLAY_MB
-FASTER = f"faster than the host parse; under {MAX_REPLAY_MB} MB", lambda ratio, mb: ratio > 1 and mb < MAX_REPLAY_MB
+FIVE_TIMES = f"5 times the host parse; under {MAX_MB} MB", lambda ratio, mb: ratio >= 5 and mb < MAX_MB
+FASTER = f"faster than the host parse; under {MAX_MB} MB", lambda ratio, mb: ratio > 1 and mb < MAX_MB
 TEN_TIMES = "10 times `export db`", lambda ratio, _: ratio >= 10
+TWENTY_TIMES = f"20 times `export summary`; under {MAX_MB} MB", lambda ratio, mb: ratio >= 20 and mb < MAX_MB
+FASTER_THAN_REPORT = "faster than `report`", lambda ratio, _: ratio > 1
 
 
 def host_files(options, _):
@@ -68,6 +70,23 @@ def device_logs(options, _):
     runs = {peer: options.export_runs or options.runs, ours: options.runs}
     usages, tasks = race(Workload("train", options.steps, device_logs=True), runs, options.cache)
     yield raced("Replay with device logs", usages[ours], usages[peer], tasks, *TEN_TIMES)
+
+
+def report(options, _):
+    peer, ours = ExportSummary(options.export_summary), Report()
+    runs = {peer: options.export_runs or options.runs, ours: options.runs}
+    usages, kernels = race(Workload("train", options.steps, device_logs=True), runs, options.cache, "kernels")
+    yield raced(
+        "`report` on the capture with device logs", usages[ours], usages[peer], kernels, *TWENTY_TIMES, "kernels"
+    )
+
+
+def trace(options, _):
+    peer, ours = Report(), Trace(options.steps)
+    runs = dict.fromkeys([peer, ours], options.runs)
+    usages, kernels = race(Workload("train", options.steps, device_logs=True), runs, options.cache, "kernels")
+    work = f"`trace` of {WINDOW_MS} ms from the middle of the capture with device logs"
+    yield raced(work, usages[ours], usages[peer], kernels, *FASTER_THAN_REPORT, "kernels")
 
 
 def into_kafka(options, kafka):
@@ -126,6 +145,8 @@ MEASUREMENTS = {
     host_files: (("host", "api"), "host_parse"),
     varied: (("varied",), "host_parse"),
     device_logs: (("device",), "export_db"),
+    report: (("report",), "export_summary"),
+    trace: (("trace",), None),
     two_workers: (("workers",), None),
     into_kafka: (("live", "latency"), None),
     at_rest: (("idle",), None),

@@ -1,10 +1,10 @@
 """Measures cannstream against its targets, and against msprof in turn on the same synthetic captures.
 
-    python tests/benchmarks/run.py --host-parse 'CMD {}' --export-db 'CMD {}'
+    python tests/benchmarks/run.py --host-parse 'CMD {}' --export-db 'CMD {}' --export-summary 'CMD {}'
     python tests/benchmarks/run.py --baseline OTHER/.venv/bin/python
 
-The commands are msprof's C++ host parse and its whole `export db`, and {} stands for a capture's folder.
-With --baseline, each row is instead run in turn here and in another installation, and their costs are compared.
+The commands are msprof's C++ host parse, `export db` and `export summary`, and {} stands for a capture's folder.
+With --baseline, the rows but report and trace run in turn here and in another installation, and costs are compared.
 The live, latency and idle rows start a Kafka broker, which needs Java. Run it on a quiet Linux machine.
 The exit status is 1 if a row could not be measured. A missed target shows only in the table.
 """
@@ -73,10 +73,11 @@ def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--host-parse", type=peer_command, metavar="'CMD {}'", help="for host, api and varied")
     parser.add_argument("--export-db", type=peer_command, metavar="'CMD {}'", help="for device")
+    parser.add_argument("--export-summary", type=peer_command, metavar="'CMD {}'", help="for report")
     parser.add_argument("--baseline", metavar="PYTHON", help="the interpreter of an installation to compare with")
-    parser.add_argument("--only", type=row_names, default=set(NAMES), metavar="NAME,...", help=", ".join(NAMES))
+    parser.add_argument("--only", type=row_names, metavar="NAME,...", help=", ".join(NAMES))
     parser.add_argument("--runs", type=positive, default=3, help="of each side (%(default)s)")
-    parser.add_argument("--export-runs", type=positive, help="of `export db` (as --runs)")
+    parser.add_argument("--export-runs", type=positive, help="of each export (as --runs)")
     parser.add_argument("--steps", type=positive, default=1680, help="training steps (%(default)s: a million tasks)")
     parser.add_argument("--seconds", type=positive, default=15, help="of live writing; also scales workers")
     parser.add_argument("--rate", type=positive, default=TASKS_A_SECOND, help="live tasks a second (%(default)s)")
@@ -85,13 +86,17 @@ def parse_options():
     parser.add_argument("--cache", type=Path, default=CACHE, help="where captures are kept (%(default)s)")
     options = parser.parse_args()
     if options.baseline:
-        if options.host_parse or options.export_db:
-            parser.error("--baseline takes the place of --host-parse and --export-db")
+        if options.host_parse or options.export_db or options.export_summary:
+            parser.error("--baseline takes the place of --host-parse, --export-db and --export-summary")
         options.installations = this_and_baseline(options.baseline, options.cache)
         options.measurements, options.headings = comparison.COMPARISONS, comparison.HEADINGS
     else:
         options.installations = (Installation(),)
         options.measurements, options.headings = rows.MEASUREMENTS, rows.HEADINGS
+    offered = {name for names, _ in options.measurements.values() for name in names}
+    options.only = options.only or offered
+    if absent := options.only - offered:
+        parser.error(f"row {min(absent)} cannot be compared with a baseline")
     for names, peer in options.measurements.values():
         if peer and not getattr(options, peer) and (wanted := options.only.intersection(names)):
             parser.error(f"row {min(wanted)} needs --{peer.replace('_', '-')}; --only picks other rows")
@@ -101,8 +106,8 @@ def parse_options():
 def main():
     options, began, table, failed = parse_options(), time.monotonic(), [], False
     print(f"{hardware()}\nMedians of {options.runs} runs; load average {os.getloadavg()[0]:.1f} at the start")
-    if options.export_runs and "device" in options.only:
-        print(f"Runs of `export db`: {options.export_runs}")
+    if options.export_runs and options.only & {"device", "report"}:
+        print(f"Runs of each export: {options.export_runs}")
     try:
         for side in reversed(options.installations) if options.baseline else ():
             print(f"{side.name}: {side.compile()}")

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.comparison import compared
+from benchmarks.contenders import Trace
 from support.shared import needs_shared
 
 pytestmark = needs_shared
@@ -25,6 +26,14 @@ assert [path.name for path in capture.iterdir()] == ["host"]
 with sqlite3.connect(capture / "host/sqlite/runtime.db") as database:
     database.execute("CREATE TABLE HostTask (task_id)")
     database.executemany("INSERT INTO HostTask VALUES (?)", zip(range(tasks)))
+"""
+SUMMARY_STAND_IN = """
+import pathlib, sys
+capture, kernels = pathlib.Path(sys.argv[1]), int(sys.argv[2])
+assert list(capture.glob("device_*"))
+(output := capture / "mindstudio_profiler_output").mkdir()
+for number, rows in enumerate([["a,COMMUNICATION", "b,AI_CPU"], ['"c,d",AI_CORE'] * (kernels - 1)]):
+    (output / f"op_summary_slice_{number}_1.csv").write_text("\\n".join(["Op Name,Task Type", *rows]))
 """
 
 
@@ -51,10 +60,42 @@ def test_it_runs_both_sides_in_turn_and_reports(tmp_path):
     assert " cores, " in result.stdout
 
 
-def test_a_row_needs_its_peer():
-    result = run("--only", "idle,device")
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        (("--only", "idle,device"), "row device needs --export-db"),
+        (("--only", "trace,report"), "row report needs --export-summary"),
+        (("--only", "trace", "--baseline", sys.executable), "row trace cannot be compared with a baseline"),
+    ],
+)
+def test_a_row_needs_its_peer(options, said):
+    result = run(*options)
     assert result.returncode == 2
-    assert "row device needs --export-db" in result.stderr
+    assert said in result.stderr
+
+
+def test_report_and_trace_find_the_kernels_that_the_export_does(tmp_path):
+    peer = shlex.join([sys.executable, "-c", SUMMARY_STAND_IN, "{}", "1600"])
+    result = run("--export-summary", peer, "--only", "report,trace", "--steps", "4", "--runs", "1", "--cache", tmp_path)
+    assert [(work.split()[0], work.endswith("(1,600 kernels)")) for work in table(result)] == [
+        ("`report`", True),
+        ("`trace`", True),
+    ]
+
+
+def test_the_window_of_the_trace_is_in_the_middle(tmp_path):
+    assert Trace(steps=1680).command(tmp_path, tmp_path)[-4:] == ["--start", "41950ms", "--length", "100ms"]
+
+
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [("pass", "left no op_summary"), (SUMMARY_STAND_IN, "wrote 399 kernels")],
+    ids=["idles", "short"],
+)
+def test_a_summary_that_lacks_kernels_is_refused(tmp_path, script, said):
+    result = benchmark(tmp_path, script, 399, only="report", flag="--export-summary")
+    assert result.returncode == 1
+    assert said in result.stderr
 
 
 def test_an_export_that_stops_after_the_host_parse_is_refused(tmp_path):

@@ -15,6 +15,9 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cannst
 TRACK_RECORD_BYTES = 64
 # What a busy node launches.
 TASKS_A_SECOND = 50_000
+# Of the `train` scenario.
+STEP_MS = 50
+KERNELS_A_STEP = 400
 
 
 @dataclass(frozen=True)
