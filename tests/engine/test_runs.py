@@ -259,3 +259,16 @@ def test_runs_around_a_destruction_settle_live_as_in_a_replay(tmp_path, seed):
         live.end()
     assert links(live) == names
     assert live.settled("run") == replayed(capture.path).settled("run")
+
+
+@pytest.mark.parametrize("lag", [-30_000, 30_000])
+def test_a_graphs_last_replay_keeps_to_it_though_its_stream_is_reused_at_once(tmp_path, lag):
+    with CaptureWriter(tmp_path / "PROF") as capture:
+        for model, at in ((7, T), (8, T + 1000 * MS + 100_000)):
+            capture.add(more_records.capture_stream_info(at - 1, model, 1))
+            for task in range(2):
+                kernel(capture, at + task, task, f"{model}/{task}")
+            for start in (at + lag + replay for replay in (5000, 999 * MS, 1000 * MS - 100)):
+                capture.device().add(r.run(start, start + 5, 0), r.run(start + 6, start + 9, 1))
+            capture.add(r.task_track(at + 1000 * MS, TaskType.FLIP_TASK, 0xFFFF, batch=0xFFFF))
+    assert links(replayed(capture.path)) == ["7/0", "7/1"] * 3 + ["8/0", "8/1"] * 3

@@ -51,7 +51,7 @@ def assert_windows_match(folder, shares=(0, 0.5, 0.97), length=0.03):
 
 
 @needs_shared
-@pytest.mark.parametrize("case", [case for case in CASES if case != "real-310b-aborted"])
+@pytest.mark.parametrize("case", CASES)
 def test_windows_of_the_corpus(case):
     assert_windows_match(CORPUS / case)
 

@@ -2,19 +2,21 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from cannstream.associate.operator_cache import OperatorLookup, digest
-from cannstream.associate.paths import NONE, padded
+from cannstream.associate.paths import NONE, has_details, padded
 from cannstream.associate.placement import Placement
 from cannstream.associate.rules import Namer, enum_name, known, known_wide
 from cannstream.associate.tasks import model_columns, operator_at, operator_digests, span_at, span_digests
 from cannstream.associate.view import View, event_keys
+from cannstream.associate.window import Source
 from cannstream.capture.enums import HCCL_DATA_TYPE
-from cannstream.capture.records import HCCL, NO_ID, Ints
+from cannstream.capture.records import HCCL, NO_ID, Ints, Records
 from cannstream.events.table import Column, EventTemplate, Fields, Slot, Table, present
 
 _ELEMENT_BYTES = {
@@ -28,6 +30,17 @@ MAX_GROUPS = 4096
 _MARKS = 24
 
 Counts = Counter[int]
+
+
+@dataclass(frozen=True, slots=True)
+class CollectiveRecords:
+    """Gives a source's records, less the spans that have no say in which collectives there are."""
+
+    source: Source
+
+    def fetch(self, tag: str, first_stamp: int, last_stamp: int) -> Iterator[Records]:
+        parts = self.source.fetch(tag, first_stamp, last_stamp)
+        return filter(len, (part.where(has_details(part)) for part in parts)) if tag == "api_event" else parts
 
 
 class Collectives:

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 
-from cannstream.associate.collectives import CollectiveCounts, Counts, bounded
+from cannstream.associate.collectives import CollectiveCounts, CollectiveRecords, Counts, bounded
 from cannstream.associate.evaluate import Evaluation
 from cannstream.associate.window import Overfull
 from cannstream.capture.losses import SliceGone
@@ -43,7 +44,10 @@ def each_window(snapshot: Snapshot, after: int, limit: int, work: Callable[[Eval
 
 def count_on(snapshot: Snapshot, counts: Counts, after: int, until: int) -> Counts:
     """Each group's collectives up to `until`, given those up to `after`."""
-    for groups in each_window(snapshot, after, until, lambda evaluation: evaluation.collectives.groups):
+    narrowed = replace(snapshot, view=replace(snapshot.view, source=CollectiveRecords(snapshot.view.source)))
+    while after < until:
+        # Most of a window's bytes are not read, so it can be larger.
+        after, groups = first_window(narrowed, after, until, lambda evaluation: evaluation.collectives.groups, scale=4)
         counts = bounded(counts + Counter(groups))
     return counts
 
