@@ -11,7 +11,7 @@ import click
 # NumPy's BLAS, which nothing here uses, would start a spinning thread for each of the node's cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from cannstream.cli import advise, cluster, demo, doctor, replay, report, run, top, trace
+from cannstream.cli import advise, cluster, compare, demo, doctor, replay, report, run, top, trace
 from cannstream.cli.terminal import say
 from cannstream.errors import CommandError
 from cannstream.kafka.connection import BrokerError
@@ -29,6 +29,7 @@ FAILED = 1
         doctor.doctor,
         replay.replay,
         report.report,
+        compare.compare,
         cluster.cluster,
         advise.advise,
         demo.demo,

@@ -54,7 +54,7 @@ def make_report(
 
     # Checked now, since reading can take minutes.
     if html:
-        _check_page(html, sources)
+        check_page(html, sources)
     for folder, suffix in ((csv, ".csv"), (parquet, ".parquet")):
         if folder:
             _check_folder(folder, suffix, sources)
@@ -93,7 +93,7 @@ def make_report(
         raise CommandError(last)
 
 
-def _check_page(page: Path, sources: Sequence[str]) -> None:
+def check_page(page: Path, sources: Sequence[str]) -> None:
     if page.is_dir() or not page.parent.is_dir():
         raise click.UsageError(f"cannot write {page}: give a file in a folder that exists")
     _check_apart(page, [page], sources)
