@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import cannstream
 from cannstream.capture.dictionaries import Bookmark
 from cannstream.capture.follow import Cursor
 from cannstream.capture.info import Clock
@@ -24,7 +25,8 @@ READING = Reading(Clock(1, 1, 1.0))
 )
 def test_a_short_run_finds_nothing(targets, cases):
     command = [sys.executable, HERE / "fuzzer.py", f"--cases={cases}", *(f"--target={name}" for name in targets)]
-    run = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(HERE.parent)}, capture_output=True, text=True)
+    path = os.pathsep.join(map(str, (HERE.parent, Path(cannstream.__file__).parents[1])))
+    run = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
     assert run.stdout.splitlines() == [f"{name}: {cases} cases, 0 failed" for name in targets], run.stderr
 
 
