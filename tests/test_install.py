@@ -55,6 +55,10 @@ def test_installed_in_a_clean_environment(tmp_path):
 
         assert_matches(CASE, call(programs / "cannstream", "replay", CORPUS / CASE, cwd=tmp_path))
         assert b" delivered" in call(programs / "cannstream", "demo", "--seconds", "0.3", cwd=tmp_path)
+        call(programs / "cannstream", "report", CORPUS / CASE, "--html", "page.html", cwd=tmp_path)
+        page = (tmp_path / "page.html").read_text(encoding="utf-8")
+        assert "plotly.js v" in page
+        assert (ROOT / "daemon/cannstream/report/assets/report.js").read_text(encoding="utf-8") in page
         [metadata] = programs.parent.glob("lib/*/site-packages/cannstream-*/METADATA")
         descriptions.add(metadata.read_text())
         call(*pip, "uninstall", "--yes", "cannstream", cwd=tmp_path)

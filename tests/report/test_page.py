@@ -17,7 +17,7 @@ UNPRINTABLE, ESCAPED = "a\u2028b\udcff\0", r"a\u2028b\udcff\x00"
 @pytest.fixture(scope="module")
 def tab():
     with chromium() as browser:
-        yield browser.new_page(viewport={"width": 1280, "height": 2000}, offline=True)
+        yield browser.new_page(viewport={"width": 1100, "height": 600}, offline=True)
 
 
 @pytest.fixture
@@ -108,12 +108,14 @@ def test_a_report_is_drawn_and_can_be_explored(show):
         assert hovered(page, "#links", 1, 2) == ["Rank 2, peer 1", "5.00 GB/s over HCCS"]
         assert texts(page, "#links tbody tr:first-child td") == ["2", "1", "HCCS", "5.00 GB/s", "25%"]
 
+        page.set_viewport_size({"width": 20, "height": 600})
+        page.locator("#links .main-svg[width='260']").first.wait_for()
         page.emulate_media(color_scheme="dark")
-        page.set_viewport_size({"width": 380, "height": 2000})
+        page.set_viewport_size({"width": 380, "height": 600})
         page.locator("#links .main-svg[style*='rgb(25, 31, 41)']").wait_for()
         page.locator("#links .main-svg[width='338']").first.wait_for()
         assert page.evaluate("document.documentElement.scrollWidth") == 380
-    page.set_viewport_size({"width": 1280, "height": 2000})
+    page.set_viewport_size({"width": 1100, "height": 600})
 
 
 def test_names_stay_text_in_a_report(show):
@@ -121,7 +123,7 @@ def test_names_stay_text_in_a_report(show):
     whole = "".join(MARKUP)
     captures = [
         capture(0, [link(1, 10, MARKUP[2]), link(None, 1, MARKUP[2], MARKUP[3]) | {"group_peer": 3}], node=whole),
-        *(capture(1, capture_id=name) | {"rank": None} for name in MARKUP),
+        *(capture(1, capture_id=name) | {"rank": None, "capture": name} for name in MARKUP),
     ]
     report = pages.report(
         headlines=names,
@@ -161,8 +163,9 @@ def test_a_report_says_what_is_missing(show):
 
 
 def test_one_slow_link_is_found_among_those_of_1024_ranks(show):
-    text = report_page(pages.report(1024, pages.all_to_all, slow=(700, 301)))
-    assert len(text) - len(report_page(pages.report())) < 2_500_000
+    report = pages.report(1024, pages.experts, slow=(700, 300))
+    text, bare = report_page(report), report_page(report | {"captures": [capture(rank) for rank in range(1024)]})
+    assert len(text) - len(bare) < 3 * sum(len(each["links"]) for each in report["captures"])
     with show(text) as page:
         assert [len(values) for values in plotted(page, "#ranks", "y")] == [1024] * 3
         for labels in ("#ranks .xtick text", "#links .xtick text", "#links .ytick text"):
@@ -171,15 +174,15 @@ def test_one_slow_link_is_found_among_those_of_1024_ranks(show):
         page.locator("#ranks .bars").first.wait_for()
         assert hovered(page, "#ranks", 20, 50)[0] in [f"Rank {rank} on node77" for rank in range(616, 624)]
 
-        assert texts(page, "#links tbody tr:first-child td") == ["700", "301", "ROCE", "2.50 GB/s", "25%"]
-        slow = ["Rank 700, peer 301", "2.50 GB/s over ROCE"]
+        assert texts(page, "#links tbody tr:first-child td") == ["700", "300", "ROCE", "2.50 GB/s", "25%"]
+        slow = ["Rank 700, peer 300", "2.50 GB/s over ROCE"]
         assert hovered(page, "#links", 299.5, 699.5) == slow
 
         drag(page, "#links", (260, 660), (340, 740))
         page.locator("#links .aside", has_not_text="Each cell").wait_for()
-        assert hovered(page, "#links", 301, 700) == slow
-        assert hovered(page, "#links", 302, 700)[0] == "Rank 700, peer 302"
-        page.mouse.dblclick(*pixel(page, "#links", 301, 700))
+        assert hovered(page, "#links", 300, 700) == slow
+        assert hovered(page, "#links", 301, 701)[0] == "Rank 701, peer 301"
+        page.mouse.dblclick(*pixel(page, "#links", 300, 700))
         page.locator("#links .aside", has_text="among 8 ranks").wait_for()
 
         page.select_option("#links select", label="HCCS")

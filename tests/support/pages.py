@@ -42,8 +42,9 @@ def mesh(rank, ranks):
     )
 
 
-def all_to_all(rank, ranks):
-    return [peer for peer in range(ranks) if peer != rank]
+def experts(rank, ranks):
+    """The others on a node, and all-to-all among every 16th rank."""
+    return sorted({*mesh(rank, ranks), *range(rank % 16, ranks, 16)} - {rank})
 
 
 def report(ranks=4, peers=mesh, slow=(2, 1), **fields):

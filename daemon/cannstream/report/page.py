@@ -40,13 +40,13 @@ def report_page(report: Mapping[str, Any]) -> str:
         "host_calls": report["host_calls"],
         "links": link_data(captures, several_jobs),
     }
-    opening = _list("headlines", report["headlines"]) + _findings(report) + _list("notes", report["notes"])
+    opening = _headlines(report["headlines"]) + _findings(report) + _notes(report["notes"])
     return _page("report", _subtitle(captures), opening, data)
 
 
 def comparison_page(comparison: Mapping[str, Any]) -> str:
     """The page of the object that `compare --json` prints."""
-    opening = _list("headlines", comparison["headlines"]) + _list("notes", comparison["notes"])
+    opening = _headlines(comparison["headlines"]) + _notes(comparison["notes"])
     return _page("comparison", "", opening, {field: comparison[field] for field in ("step_ns", "per", "changes")})
 
 
@@ -56,9 +56,10 @@ def _utc(seconds: int) -> str:
 
 def _rank(capture: Mapping[str, Any], several_jobs: bool) -> dict[str, Any]:
     label = rank_label(capture, several_jobs)
-    name = capture["capture"] if capture["rank"] is None else f"Rank {label}"
+    ranked = capture["rank"] is not None
+    name = f"Rank {label}" if ranked else label
     title = f"{name} on {capture['node']}" if capture["node"] else name
-    return {"label": label, "title": title, "time": capture["time"], "step": capture["step"]}
+    return {"label": label, "ranked": ranked, "title": title, "time": capture["time"], "step": capture["step"]}
 
 
 def _subtitle(captures: Sequence[Mapping[str, Any]]) -> str:
@@ -73,9 +74,20 @@ def _escaped(text: str) -> str:
     return html.escape(printable(text))
 
 
-def _list(name: str, sentences: Iterable[str]) -> str:
-    items = "".join(f"<li>{_escaped(sentence)}</li>" for sentence in sentences)
-    return items and f'<ul class="{name}">{items}</ul>'
+def _headlines(headlines: Iterable[str]) -> str:
+    items = [_escaped(headline) for headline in headlines]
+    if items:
+        lead, stop, rest = items[0].partition(". ")
+        items[0] = f"<strong>{lead}{stop}</strong>{rest}"
+    return _list("headlines", items)
+
+
+def _notes(notes: Iterable[str]) -> str:
+    return _list("notes", [_escaped(note) for note in notes])
+
+
+def _list(name: str, items: Sequence[str]) -> str:
+    return f'<ul class="{name}"><li>{"</li><li>".join(items)}</li></ul>' if items else ""
 
 
 def _findings(report: Mapping[str, Any]) -> str:

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 LISTED_LINKS = 100
 
 Capture = Mapping[str, Any]
-# A place on the map's axes: a job, and a rank in it or else a capture's id.
+# A place on the map's axes: a job, and a rank in it or else a capture's name.
 Place = tuple[str, bool, int | str]
 
 
 def rank_label(capture: Capture, several_jobs: bool) -> str:
-    """What stands for a capture on an axis: its rank, or its id if that is not known."""
+    """What stands for a capture on an axis: its rank, or its name if that is not known."""
     return _label(_place(capture), several_jobs)
 
 
@@ -84,7 +84,7 @@ def link_data(captures: Sequence[Capture], several_jobs: bool) -> dict[str, Any]
 
 def _place(capture: Capture) -> Place:
     unranked = capture["rank"] is None
-    return capture["job"] or "", unranked, capture["capture_id" if unranked else "rank"]
+    return capture["job"] or "", unranked, capture["capture" if unranked else "rank"]
 
 
 def _label(place: Place, several_jobs: bool) -> str:

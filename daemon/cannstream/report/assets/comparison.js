@@ -27,7 +27,7 @@ function drawBars(node, bars, title) {
       xaxis: axis(`${title} (${unit})`, { fixedrange: true, zerolinecolor: color("muted") }),
       yaxis: axis("", {
         tickvals: places,
-        ticktext: bars.map(({ label }) => literal(shortened(label, Math.floor(node.clientWidth / 22)))),
+        ticktext: bars.map(({ label }) => literal(shortened(label, Math.floor(widthOf(node) / 22)))),
         tickfont: { color: color("text"), size: 13 },
         ticklabelstandoff: 8,
         autorange: "reversed",

@@ -12,8 +12,13 @@ function element(tag, properties = {}, ...children) {
 
 // Plotly reads tags, entities, %{templates} and $TeX$ in its labels.
 const literal = (text) => text.replace(/[&<>%$]/g, (character) => `&#${character.charCodeAt(0)};`);
-const shortened = (text, most) => ([...text].length > most ? `${[...text].slice(0, most - 1).join("")}…` : text);
 const hoverText = (...lines) => lines.map((line) => literal(shortened(line, 90))).join("<br>");
+
+// Long names of captures and operators tend to differ at their ends, so the middle goes.
+function shortened(text, most) {
+  const [characters, head] = [[...text], Math.floor(most / 3)];
+  return characters.length > most ? characters.toSpliced(head, characters.length - most + 1, "…").join("") : text;
+}
 
 const UNITS = [[1e9, "s"], [1e6, "ms"], [1e3, "µs"], [1, "ns"]];
 const unitOf = (ns) => UNITS.find(([size]) => Math.abs(ns) >= size) ?? UNITS.at(-1);
@@ -37,12 +42,15 @@ function axis(title, settings = {}) {
   return { title: { text: title, standoff: 8 }, gridcolor: line, zerolinecolor: line, automargin: true, ...settings };
 }
 
+// A window that is hidden or being resized can be a few pixels wide.
+const widthOf = (node) => Math.max(node.clientWidth, 260);
+
 // Draws what `describe` returns, and again when the color scheme or the width changes. Returns the function that draws.
 async function chart(node, describe) {
   const draw = () => {
     const { traces, layout } = describe();
     const common = {
-      width: node.clientWidth,
+      width: widthOf(node),
       margin: { l: 10, r: 10, t: 10, b: 10 },
       paper_bgcolor: color("card"),
       plot_bgcolor: color("card"),
@@ -54,7 +62,7 @@ async function chart(node, describe) {
   };
   await draw();
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
-  new ResizeObserver(() => node.clientWidth !== node.layout.width && draw()).observe(node);
+  new ResizeObserver(() => widthOf(node) !== node.layout.width && draw()).observe(node);
   return draw;
 }
 

@@ -60,7 +60,7 @@ function drawSteps() {
     layout: {
       height: CHART_HEIGHT,
       hovermode: "x",
-      xaxis: axis(`Seconds after ${data.steps_begin}`, { showgrid: false, zeroline: false }),
+      xaxis: axis(`Seconds after ${data.steps_begin}`, { showgrid: false, zeroline: false, rangemode: "nonnegative" }),
       yaxis: axis("", { rangemode: "tozero", ticksuffix: ` ${unit}` }),
     },
   }));
@@ -85,7 +85,7 @@ async function drawRanks() {
     aside.textContent = [
       absent ? `Left out for lack of ${lack}: ${whole(absent)} of ${whole(data.ranks.length)} captures.` : "",
       ranks.length > MOST_ROWS ? ZOOM_HINT : "",
-    ].join(" ");
+    ].join(" ").trim();
   };
   choose();
 
@@ -100,8 +100,8 @@ async function drawRanks() {
     const inRows = ranks.length <= MOST_ROWS;
     const [across, along] = inRows ? ["y", "x"] : ["x", "y"];
     // Bars of a pixel or less would blur into stripes.
-    const asAreas = ranks.length > node.clientWidth / 4;
-    const ticks = rankTicks(ranks.map((rank) => rank.label), 0, ranks.length - 1, inRows ? MOST_ROWS : node.clientWidth / 50);
+    const asAreas = ranks.length > widthOf(node) / 4;
+    const ticks = rankTicks(ranks.map((rank) => rank.label), 0, ranks.length - 1, inRows ? MOST_ROWS : widthOf(node) / 50);
     return {
       traces: PARTS.map(([field, name, shade]) => ({
         ...(asAreas && !inRows
@@ -118,7 +118,7 @@ async function drawRanks() {
         barmode: "stack",
         bargap: ranks.length < 3 ? 0.6 : 0.22,
         hovermode: across,
-        [`${across}axis`]: axis("Rank", { ...ticks, ticklabelstandoff: 4, autorange: inRows ? "reversed" : true, fixedrange: inRows }),
+        [`${across}axis`]: axis(ranks.some((rank) => rank.ranked) ? "Rank" : "Capture", { ...ticks, ticklabelstandoff: 4, autorange: inRows ? "reversed" : true, fixedrange: inRows }),
         [`${along}axis`]: axis("", { ticksuffix: ` ${unit}`, fixedrange: true, rangemode: "tozero" }),
       },
     };
@@ -245,7 +245,7 @@ async function drawLinks() {
 
   const draw = await chart(node, () => {
     const { xaxis: xs, yaxis: ys } = shown;
-    const side = Math.min(node.clientWidth - 60, labels.length <= 4 ? 340 : 480);
+    const side = Math.min(widthOf(node) - 60, labels.length <= 4 ? 340 : 480);
     // Blocks stay at least three pixels wide, so that one slow link can be seen.
     const size = 2 ** Math.max(0, Math.ceil(Math.log2((Math.max(xs[1] - xs[0], ys[1] - ys[0]) + 1) / ((side - 50) / 3))));
     const blocks = slowestInBlocks(links, wantedKind(), xs, ys, size);
