@@ -40,7 +40,8 @@ def idle(broker, options):
             until_sent(daemon, "capture", capture_events, pause=1)
         before = None
         while before != (before := [series(daemon)['events_total{type="task"}'] for daemon in daemons]):
-            time.sleep(options.idle_seconds / 4)
+            # A capture is polled some 8 s after it finishes, which would count against the side that ends last.
+            time.sleep(options.idle_seconds / 2)
         began, cpu_before = time.monotonic(), list(map(cpu_seconds, daemons))
         time.sleep(options.idle_seconds)
         results = []

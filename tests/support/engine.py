@@ -102,14 +102,14 @@ class Live(Collected):
 
     @property
     def counters(self):
-        return self._counters.take(self.engine.take_counters())
+        return self._counters.take(*self.engine.counters())
 
     def crash(self, *, keeps_journal=True):
         """Forget all but the last checkpoint."""
         if not keeps_journal:
             self._journals /= "new"
         if hasattr(self, "engine"):
-            self._counters.take(self.engine.take_counters())
+            self._counters.take(*self.engine.counters())
             self.engine.close()
         saved = checkpoint.load(self.saved)
         self.engine = Engine(self._data, self._info, self.delivery, saved, self, journals=self._journals)

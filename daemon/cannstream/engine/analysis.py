@@ -62,8 +62,8 @@ class Analysis:
     def progress(self) -> object:
         return [feed.runner.at for feed in self._feeds.values()]
 
-    def take_counters(self) -> Counters:
-        return Counters().take(*(feed.runner.counters for feed in self._feeds.values()))
+    def counters(self) -> list[Counters]:
+        return [feed.runner.counters for feed in self._feeds.values()]
 
     def state(self) -> AnalysisState:
         if not self._feeds:

@@ -95,10 +95,10 @@ class Engine:
         host = self.files.prefix().ahead_of(self.watermark)[2].sum() if self.watermark < present else 0
         return int(host) + self._devices.backlog_bytes()
 
-    def take_counters(self) -> Counters:
-        """What the stages have counted since the last call."""
+    def counters(self) -> list[Counters]:
+        """Each stage's own, for the caller to take."""
         stages = (self._reader, self._devices, self._publisher, self._writer, self.lifecycle)
-        return self._analysis.take_counters().take(*(s.counters for s in stages if s))
+        return [*self._analysis.counters(), *(stage.counters for stage in stages if stage)]
 
     def drop_caches(self) -> None:
         """Let go of all that only makes a busy capture faster."""
@@ -123,8 +123,7 @@ class Engine:
         """An earlier process may have sent events for all that has been read so far."""
         self._running.unsure_until = max(self.files.newest_stamp, self.watermark)
         # What that process published is old enough to be analyzed.
-        self._update_analysis()
-        self._analysis.tick(self.watermark, self._devices.found, at_once=True)
+        self.analyze_at_once()
 
     def catch_up(self, clock: Clock, end_ns: int | None) -> Iterator[None]:
         """Take in what has been read, and revise the events that it changes. `end_ns` is from the end marker."""
@@ -181,6 +180,11 @@ class Engine:
 
     def count_orphans(self, limit: int) -> Iterator[None]:
         return self._running.count_orphans(limit)
+
+    def analyze_at_once(self) -> None:
+        """Let the analyzers go as far as is published, without waiting for late records."""
+        self._update_analysis()
+        self._analysis.tick(self.watermark, self._devices.found, at_once=True)
 
     def tick(self, quiet_seconds: float) -> None:
         """About once a second while the daemon has the capture open, and never in `replay`."""
@@ -258,8 +262,7 @@ class Engine:
     def _follow_at_once(self, *, flush: bool) -> Iterator[None]:
         more = True
         while more:
-            self._update_analysis()
-            self._analysis.tick(self.watermark, self._devices.found, at_once=True)
+            self.analyze_at_once()
             more = yield from self.follow_watermark(flush=flush)
             yield
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Self
 
 
@@ -28,11 +29,11 @@ class Counters:
 
     def take(self, *others: "Counters") -> Self:
         """Add the others' counts, and leave them at zero."""
-        for other in others:
-            for name, value in vars(other).items():
-                if value:
-                    setattr(self, name, getattr(self, name) + value)
-                    setattr(other, name, type(value)())
+        for other in map(vars, others):
+            for name in compress(other, other.values()):
+                # A new value, since a scrape may be reading the old one.
+                setattr(self, name, getattr(self, name) + other[name])
+                other[name] = type(other[name])()
         return self
 
 

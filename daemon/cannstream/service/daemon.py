@@ -105,7 +105,7 @@ class Daemon:
         self._take_counters()
 
     def _take_counters(self) -> None:
-        self.counters.take(self.watchlist.take_counters(), self._saver.counters, self._delivery.drops)
+        self.counters.take(*self.watchlist.counters(), self._saver.counters, self._delivery.drops)
 
     def _do_housekeeping(self) -> None:
         self.watchlist.update_metrics()

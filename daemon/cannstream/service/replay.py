@@ -95,10 +95,10 @@ def replay_capture(location: Location, delivery: Delivery, counters: Counters) -
             for _ in engine.send_all():
                 if watermark != engine.watermark:
                     done, watermark = 1 - engine.backlog_bytes() / size, engine.watermark
-                    counters.take(engine.take_counters())
+                    counters.take(*engine.counters())
                 yield done
             engine.end()
-            counters.take(engine.take_counters())
+            counters.take(*engine.counters())
             yield 1.0
 
 

@@ -188,6 +188,8 @@ class Session:
         yield from engine.catch_up(self._clock, self._end_ns)
         more_tasks = yield from self._advance_watermark(now, newest)
         host_is_done = engine.watermark >= newest and self.quiet_seconds > _HOST_QUIET_SECONDS
+        if self.quiet_seconds > PATIENCE_SECONDS:
+            engine.analyze_at_once()
         more_to_follow = yield from engine.follow_watermark(flush=host_is_done)
         yield from self._run_timers(now)
         self._caught_up = engine.watermark >= newest and not had_news

@@ -104,8 +104,8 @@ class Watchlist:
         states = Counter(capture.state for capture in list(self._captures.values()) if capture.mine)
         return states + Counter(unreadable=len(self._unreadable) * self._assignment.leads)
 
-    def take_counters(self) -> Counters:
-        return Counters().take(self._counters, self._missing.counters)
+    def counters(self) -> tuple[Counters, ...]:
+        return self._counters, self._missing.counters
 
     def found(self, location: Location) -> None:
         """A capture is there, and its folder is new or has changed."""
@@ -171,7 +171,7 @@ class Watchlist:
                 self._checkpoint_and_close(capture)
             elif self._time.monotonic() >= capture.saved_at + CHECKPOINT_SECONDS:
                 self._checkpoint(capture)
-            self._counters.take(session.engine.take_counters())
+            self._counters.take(*session.engine.counters())
 
     def update_metrics(self) -> None:
         now = self._time.monotonic()
@@ -284,7 +284,7 @@ class Watchlist:
     def _close(self, capture: WatchedCapture, state: str, poll_seconds: float) -> None:
         with isolated(capture, self._log_failure):
             session = self.sessions.pop(capture)
-            self._counters.take(session.engine.take_counters())
+            self._counters.take(*session.engine.counters())
             session.close()
         capture.saved_progress = None
         self._expiring[capture.capture_id] = self._time.monotonic() + self._options.metrics_expiry_seconds
