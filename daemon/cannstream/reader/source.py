@@ -50,14 +50,14 @@ def read(
     if source == "-":
         name, values = "standard input", read_stdin()
     elif name.strip().lower().startswith("kafka://"):
-        values = _read_kafka(name, kafka, follow)
+        values = read_kafka(name, kafka, follow)
     else:
         values = read_file(name, follow=follow)
-    events = _events(name, values)
-    return _settle(events) if settled else events
+    events = checked_events(name, values)
+    return settle(events) if settled else events
 
 
-def _read_kafka(url: str, options: KafkaOptions | None, follow: bool) -> Iterator[Located]:
+def read_kafka(url: str, options: KafkaOptions | None, follow: bool) -> Iterator[Located]:
     # Imported late: a reader of files need not load aiokafka.
     from cannstream.kafka.topic import read_topic
 
@@ -68,7 +68,7 @@ def _read_kafka(url: str, options: KafkaOptions | None, follow: bool) -> Iterato
         raise ReadError(str(error)) from error
 
 
-def _events(name: str, values: Iterable[Located]) -> Iterator[Event]:
+def checked_events(name: str, values: Iterable[Located]) -> Iterator[Event]:
     skipped = 0
     any_read = False
     first_problem = ""
@@ -111,7 +111,7 @@ def _typed(value: object) -> Event | Unreadable:
         return Unreadable(f"bad event of type {value['type'][:40]!r}: {error}")
 
 
-def _settle(events: Iterable[Event]) -> Iterator[Event]:
+def settle(events: Iterable[Event]) -> Iterator[Event]:
     """The winners that are not retractions, in the order in which their ids first came."""
     # On disk, so that memory does not grow with the stream. With no name, it is a temporary file that SQLite unlinks.
     with closing(sqlite3.connect("", check_same_thread=False)) as database:

@@ -20,7 +20,7 @@ from cannstream.kafka.connection import KafkaOptions, is_kafka
 from cannstream.metrics.progress import Counters
 from cannstream.reader.files import CHUNK_BYTES
 from cannstream.reader.framing import Framing, JsonLines, Located, framing_for
-from cannstream.reader.source import ReadWarning, _events, _read_kafka, _settle
+from cannstream.reader.source import ReadWarning, checked_events, read_kafka, settle
 from cannstream.report.host import HOST_TOTALS, HOST_TYPES, HostCounter, HostLedger, HostTotals
 from cannstream.service import allocation
 from cannstream.service.isolation import isolated
@@ -45,7 +45,7 @@ def settled_events(
     If `types` has `HOST_TOTALS` and the sources have no summary, each capture's `HostTotals` come last.
     """
     with closing(_Reading(types, problems)) as reading:
-        yield from _settle(reading.revisions(sources, kafka))
+        yield from settle(reading.revisions(sources, kafka))
         yield from reading.host_totals()
 
 
@@ -68,8 +68,8 @@ class _Reading:
             warnings.simplefilter("always", ReadWarning)
             warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
             for source in dict.fromkeys(source for source in sources if not is_folder(source)):
-                values = _read_kafka(source, kafka, False) if is_kafka(source) else self._read_stream(source)
-                for event in _events("standard input" if source == "-" else source, self._wanted(values)):
+                values = read_kafka(source, kafka, False) if is_kafka(source) else self._read_stream(source)
+                for event in checked_events("standard input" if source == "-" else source, self._wanted(values)):
                     if self._counts_hosts and event.type in HOST_TYPES:
                         self._ledger.captures.setdefault(event.id.partition("-")[0], event)
                     if event.type in self._types:
@@ -116,7 +116,7 @@ class _Reading:
         counter, event = HostCounter() if self._counts_hosts else None, None
         for _ in replay_capture(location, delivery, Counters(), counter):
             bodies = (body for chunk in chunks for body in chunk.events)
-            for event in _events(location.name, (("event", 0, msgspec.json.decode(body)) for body in bodies)):
+            for event in checked_events(location.name, (("event", 0, msgspec.json.decode(body)) for body in bodies)):
                 self._counts_hosts &= event.type != "summary"
                 yield event
             chunks.clear()

@@ -67,6 +67,6 @@ class Excerpts(ExitStack):
         if covered := excerpt.covered():
             earlier = self.covered or covered
             self.covered = (min(earlier[0], covered[0]), max(earlier[1], covered[1]))
-        self.bytes += excerpt.take_counters().bytes_read
+        self.bytes += sum(counters.bytes_read for counters in excerpt.counters())
         excerpt.drop_caches()
         self._excerpts[location] = excerpt
