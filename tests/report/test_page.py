@@ -127,6 +127,7 @@ def test_names_stay_text_in_a_report(show):
     ]
     report = pages.report(
         headlines=names,
+        links=[{"link": MARKUP[2], "median_gb_per_s": 10}],
         notes=names,
         findings=[finding(whole, rule=whole, advice=whole)],
         step_times=[point | {"job": name} for point, name in zip(pages.report()["step_times"], MARKUP, strict=True)],
@@ -173,6 +174,8 @@ def test_one_slow_link_is_found_among_those_of_1024_ranks(show):
         drag(page, "#ranks", (600, 50), (640, 50))
         page.locator("#ranks .bars").first.wait_for()
         assert hovered(page, "#ranks", 20, 50)[0] in [f"Rank {rank} on node77" for rank in range(616, 624)]
+        page.mouse.dblclick(*pixel(page, "#ranks", 20, 50))
+        page.locator("#ranks .xtick", has_text="896").wait_for()
 
         assert texts(page, "#links tbody tr:first-child td") == ["700", "300", "ROCE", "2.50 GB/s", "25%"]
         slow = ["Rank 700, peer 300", "2.50 GB/s over ROCE"]

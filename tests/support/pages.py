@@ -66,6 +66,7 @@ def report(ranks=4, peers=mesh, slow=(2, 1), **fields):
             operator("Softmax", 80, 20, "vector"),
         ],
         "collectives": [{"op_type": "allreduce", "count": 200, "total_ns": 7000 * MS}],
+        "links": [{"link": "HCCS", "median_gb_per_s": 20}, {"link": "ROCE", "median_gb_per_s": 10}],
         "launches": [],
         "host_calls": [],
         "step_times": [

@@ -38,7 +38,7 @@ def report_page(report: Mapping[str, Any]) -> str:
         "collectives": report["collectives"],
         "launches": report["launches"],
         "host_calls": report["host_calls"],
-        "links": link_data(captures, several_jobs),
+        "links": link_data(report, several_jobs),
     }
     opening = _headlines(report["headlines"]) + _findings(report) + _notes(report["notes"])
     return _page("report", _subtitle(captures), opening, data)

@@ -2,7 +2,7 @@
 
 import base64
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,9 @@ def rank_label(capture: Capture, several_jobs: bool) -> str:
     return _label(_place(capture), several_jobs)
 
 
-def link_data(captures: Sequence[Capture], several_jobs: bool) -> dict[str, Any]:
+def link_data(report: Mapping[str, Any], several_jobs: bool) -> dict[str, Any]:
     """Each rank's speed to each peer over each kind of link, in GB/s. Only large transfers count, as in the text."""
+    captures = report["captures"]
     own = [_place(capture) for capture in captures]
     links = [[link for link in capture["links"] if _is_between_ranks(link, capture)] for capture in captures]
     peers = {(place[0], link["peer"]) for place, some in zip(own, links, strict=True) for link in some}
@@ -51,11 +52,10 @@ def link_data(captures: Sequence[Capture], several_jobs: bool) -> dict[str, Any]
     rank, peer, kind = np.unravel_index(cells, shape)
 
     names = [*labels, *unplaced]
-    slowest, medians = [], []
-    for number in kinds.values():
+    usual = {each["link"] or "unknown": each["median_gb_per_s"] for each in report["links"]}
+    slowest, medians = [], [usual[name] for name in kinds]
+    for number, median in enumerate(medians):
         of_kind = np.flatnonzero(kind == number)
-        median = float(np.median(speed[of_kind]))
-        medians.append(median)
         slowest += [
             {
                 "rank": names[rank[cell]],
@@ -94,7 +94,7 @@ def _label(place: Place, several_jobs: bool) -> str:
 
 def _is_between_ranks(link: Mapping[str, Any], capture: Capture) -> bool:
     to_itself = link["link"] == "LOCAL" or (link["peer"] is not None and link["peer"] == capture["rank"])
-    return not to_itself and link["large_ns"] > 0
+    return not to_itself and link["large_bytes"] > 0 and link["large_ns"] > 0
 
 
 def _peer_in_group(link: Mapping[str, Any]) -> str:

@@ -22,7 +22,8 @@ function drawBars(node, bars, title) {
       hovertext: bars.map(({ label, text }) => hoverText(label, text)),
     }],
     layout: {
-      height: 60 + 32 * bars.length,
+      height: 66 + 32 * bars.length,
+      minreducedheight: 20,
       bargap: 0.3,
       xaxis: axis(`${title} (${unit})`, { fixedrange: true, zerolinecolor: color("muted") }),
       yaxis: axis("", {
