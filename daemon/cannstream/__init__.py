@@ -81,7 +81,7 @@ def tables(source: str | os.PathLike[str], *, kafka: KafkaOptions | None = None)
     that it has to skip.
     """
     # Imported late: a reader of events need not load NumPy.
-    from cannstream.report.tables import in_memory
+    from cannstream.report.tables.batches import in_memory
 
     problems: list[str] = []
     try:

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from rich.cells import cell_len
 
 from cannstream import CollectiveTotals, LinkTotals, OperatorTotals, ShapeTotals, StepEvent, SummaryEvent
-from cannstream.report.compare import build_comparison
-from cannstream.report.compare_ranks import MAX_SECONDS, gather
-from cannstream.report.compare_text import print_comparison
+from cannstream.report.compare.ranks import MAX_SECONDS, gather
+from cannstream.report.compare.result import build_comparison
+from cannstream.report.compare.text import print_comparison
 
 US, MS = 1000, 1_000_000
 

@@ -8,7 +8,7 @@ import pytest
 
 from cannstream import KafkaOptions
 from cannstream.demo.writer import CaptureWriter
-from cannstream.report.op_summary import write_csv
+from cannstream.report.op_summary.files import write_csv
 from support.shared import CORPUS, KIT, SHARED, needs_shared
 from support.single_events import Job, events_of, write_cases
 

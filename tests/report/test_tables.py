@@ -15,8 +15,8 @@ from polars.testing import assert_frame_equal
 
 import cannstream
 from cannstream import KafkaOptions
-from cannstream.report.op_summary import write_csv
-from cannstream.report.parquet import write_parquet
+from cannstream.report.op_summary.files import write_csv
+from cannstream.report.tables.parquet import write_parquet
 from support import command, training
 from support.shared import CORPUS, needs_shared
 from support.single_events import US, events_of, wall_ns, write_cases
@@ -129,7 +129,7 @@ def test_sources_that_cannot_be_read(tmp_path):
 
 def test_only_parquet_needs_pyarrow(job, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    monkeypatch.delitem(sys.modules, "cannstream.report.parquet_files", raising=False)
+    monkeypatch.delitem(sys.modules, "cannstream.report.tables.parquet_files", raising=False)
     assert write_parquet([str(job)], KafkaOptions(), tmp_path) == [
         "--parquet needs pyarrow: pip install 'cannstream[parquet]'"
     ]
@@ -139,7 +139,7 @@ def test_only_parquet_needs_pyarrow(job, tmp_path, monkeypatch):
 @needs_shared
 def test_counters_are_null_where_a_run_has_none_or_an_impossible_one(job, tmp_path, monkeypatch):
     # So that rows are in the file before the first counters come.
-    monkeypatch.setattr("cannstream.report.parquet_files._ROW_GROUP", 5)
+    monkeypatch.setattr("cannstream.report.tables.parquet_files._ROW_GROUP", 5)
     shutil.copytree(job / "PROF_cases", tmp_path / "in" / "a")
     for case in ("real-310b-addcmul", "real-910b-eye"):
         shutil.copytree(CORPUS / case, tmp_path / "in" / case)

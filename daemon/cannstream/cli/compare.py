@@ -32,9 +32,9 @@ def compare(before: str, after: str, as_json: bool, html: Path | None, fail_abov
 
     BEFORE and AFTER are each a folder of captures, a file of events, - for standard input, or kafka://HOST:PORT/TOPIC.
     """
-    from cannstream.report.compare import build_comparison
-    from cannstream.report.compare_ranks import TYPES, gather
-    from cannstream.report.compare_text import print_comparison
+    from cannstream.report.compare.ranks import TYPES, gather
+    from cannstream.report.compare.result import build_comparison
+    from cannstream.report.compare.text import print_comparison
     from cannstream.report.sources import settled_events
 
     if before == after == "-":

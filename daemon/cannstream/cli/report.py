@@ -70,11 +70,11 @@ def make_report(
 
             html.write_text(report_page(figures), "utf-8", "backslashreplace")
         if csv:
-            from cannstream.report.op_summary import write_csv
+            from cannstream.report.op_summary.files import write_csv
 
             problems += write_csv(readable, kafka, csv)
         if parquet:
-            from cannstream.report.parquet import write_parquet
+            from cannstream.report.tables.parquet import write_parquet
 
             problems += write_parquet(readable, kafka, parquet)
     if as_json:

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from cannstream.capture.records import NO_ID
 from cannstream.events.table import Choice, Fields, Ints
-from cannstream.report.op_summary_clock import PYTHON_EXPORTED_PLATFORMS, read_clocks
-from cannstream.report.op_summary_counters import NA, CounterCells
-from cannstream.report.tables_collectives import Executions
-from cannstream.report.tables_columns import dtypes, formats
-from cannstream.report.tables_input import BATCH_ROWS, Capture
-from cannstream.report.tables_rows import Batch, each
+from cannstream.report.op_summary.clock import PYTHON_EXPORTED_PLATFORMS, read_clocks
+from cannstream.report.op_summary.counters import NA, CounterCells
+from cannstream.report.tables.collectives import Executions
+from cannstream.report.tables.columns import dtypes, formats
+from cannstream.report.tables.input import BATCH_ROWS, Capture
+from cannstream.report.tables.rows import Batch, each
 
 _FIRST_COLUMNS = (
     "Device_id,Model ID,Task ID,Stream ID,Op Name,OP Type,OP State,Task Type,"

@@ -5,7 +5,7 @@ from math import exp, log
 from statistics import mean, quantiles
 
 from cannstream.events.types import OTHER
-from cannstream.report.compare_noise import (
+from cannstream.report.compare.noise import (
     CALL_SCATTER,
     CHANCE,
     SMALLEST_CHANGE,
@@ -18,8 +18,8 @@ from cannstream.report.compare_noise import (
     shows_scatter,
     typical,
 )
-from cannstream.report.compare_ranks import Change, Pair, Rank, Second, Usage, named, pooled, seconds_of
-from cannstream.report.compare_speed import Speeds, shape_times
+from cannstream.report.compare.ranks import Change, Pair, Rank, Second, Usage, named, pooled, seconds_of
+from cannstream.report.compare.speed import Speeds, shape_times
 
 # A change in only some ranks has many more chances to be noise.
 SMALLEST_IN_ONE_RANK = 0.1

@@ -8,10 +8,10 @@ import numpy as np
 
 from cannstream.events.table import Choice
 from cannstream.kafka.connection import KafkaOptions
-from cannstream.report.tables_collectives import Executions
-from cannstream.report.tables_columns import TABLES, Cells, columns_of
-from cannstream.report.tables_input import BATCH_ROWS, NO_SINGLE_EVENTS, Capture, captures
-from cannstream.report.tables_rows import Batch, Numbers, Rows, listed
+from cannstream.report.tables.collectives import Executions
+from cannstream.report.tables.columns import TABLES, Cells, columns_of
+from cannstream.report.tables.input import BATCH_ROWS, NO_SINGLE_EVENTS, Capture, captures
+from cannstream.report.tables.rows import Batch, Numbers, Rows, listed
 
 
 class Part(NamedTuple):

@@ -10,7 +10,7 @@ import orjson
 from numpy.typing import NDArray
 
 from cannstream.events.table import Ints
-from cannstream.report.tables_rows import Batch
+from cannstream.report.tables.rows import Batch
 
 NA = "N/A"
 

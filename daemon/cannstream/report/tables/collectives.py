@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cannstream.events.table import Fields
-from cannstream.report.tables_rows import Batch, listed
+from cannstream.report.tables.rows import Batch, listed
 
 # The thread that made a launch, and when it began.
 Launch = tuple[int, int]

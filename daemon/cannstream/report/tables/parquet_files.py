@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cannstream.events.table import Choice
-from cannstream.report.tables import Part
-from cannstream.report.tables_columns import Cells
-from cannstream.report.tables_rows import Numbers
+from cannstream.report.tables.batches import Part
+from cannstream.report.tables.columns import Cells
+from cannstream.report.tables.rows import Numbers
 
 _ROW_GROUP = 1 << 15
 _TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_(), float: pa.float64()}

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import inf, log
 from statistics import median, pstdev
 
-from cannstream.report.compare_noise import Reading, Readings, difference, merged, shows_scatter
-from cannstream.report.compare_ranks import Pair, Rank, seconds_of
+from cannstream.report.compare.noise import Reading, Readings, difference, merged, shows_scatter
+from cannstream.report.compare.ranks import Pair, Rank, seconds_of
 
 _LENGTH = re.compile(r"(?<![0-9])[0-9]{1,19}(?![0-9])")
 _SHAPE = re.compile(r"[0-9,;-]+")

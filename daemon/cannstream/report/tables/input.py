@@ -23,7 +23,7 @@ from cannstream.events.types import CaptureEvent, Event, RunEvent
 from cannstream.kafka.connection import KafkaOptions
 from cannstream.metrics.progress import Counters
 from cannstream.report.sources import is_folder, settled_events
-from cannstream.report.tables_rows import Batch, Rows
+from cannstream.report.tables.rows import Batch, Rows
 from cannstream.service.isolation import isolated
 from cannstream.service.replay import replay_capture, search
 from cannstream.sinks.base import ImmediateSink

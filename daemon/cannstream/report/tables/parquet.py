@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cannstream.errors import describe
 from cannstream.kafka.connection import KafkaOptions
-from cannstream.report.tables import parts
+from cannstream.report.tables.batches import parts
 from cannstream.service import allocation
 
 NO_PYARROW = "--parquet needs pyarrow: pip install 'cannstream[parquet]'"
@@ -16,7 +16,7 @@ def write_parquet(sources: Sequence[str], kafka: KafkaOptions, folder: Path) -> 
     """Returns a line for each problem."""
     if not find_spec("pyarrow"):
         return [NO_PYARROW]
-    from cannstream.report.parquet_files import write_files
+    from cannstream.report.tables.parquet_files import write_files
 
     allocation.tune()
     problems: list[str] = []

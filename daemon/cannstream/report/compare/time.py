@@ -6,7 +6,7 @@ from math import log
 from statistics import mean, median_low
 
 from cannstream.events.text import counted
-from cannstream.report.compare_noise import (
+from cannstream.report.compare.noise import (
     CHANCE,
     SMALLEST_CHANGE,
     Difference,
@@ -17,7 +17,7 @@ from cannstream.report.compare_noise import (
     quiet,
     typical,
 )
-from cannstream.report.compare_ranks import Change, Pair, Rank, Second, Side, named, pooled, seconds_of
+from cannstream.report.compare.ranks import Change, Pair, Rank, Second, Side, named, pooled, seconds_of
 from cannstream.report.figures import PAUSE_FACTOR
 
 SMALLEST_LINK_CHANGE = 0.1

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from cannstream.associate.links import is_graph_task
 from cannstream.events.roles import operator_of
 from cannstream.events.table import Choice, EventTemplate, Fields, present
-from cannstream.report.tables_input import Capture
-from cannstream.report.tables_rows import Batch, Numbers, Rows, each
+from cannstream.report.tables.input import Capture
+from cannstream.report.tables.rows import Batch, Numbers, Rows, each
 
 Floats = NDArray[np.float64]
 _UNITS = {"%": "percent", "GB/s": "gb_per_s"}

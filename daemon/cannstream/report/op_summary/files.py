@@ -10,9 +10,9 @@ from tempfile import TemporaryFile
 
 from cannstream.errors import describe
 from cannstream.kafka.connection import KafkaOptions
-from cannstream.report.op_summary_counters import CounterCells
-from cannstream.report.op_summary_rows import OpSummary
-from cannstream.report.tables_input import NO_SINGLE_EVENTS, captures
+from cannstream.report.op_summary.counters import CounterCells
+from cannstream.report.op_summary.rows import OpSummary
+from cannstream.report.tables.input import NO_SINGLE_EVENTS, captures
 from cannstream.service import allocation
 
 log = logging.getLogger(__name__)

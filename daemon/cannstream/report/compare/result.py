@@ -5,10 +5,10 @@ from typing import Any
 
 from cannstream.events.text import counted
 from cannstream.events.types import OTHER
-from cannstream.report.compare_noise import SMALLEST_CHANGE, Difference, Readings
-from cannstream.report.compare_operators import collective_changes, operator_changes
-from cannstream.report.compare_ranks import Change, Pair, Side, paired, seconds_of
-from cannstream.report.compare_time import (
+from cannstream.report.compare.noise import SMALLEST_CHANGE, Difference, Readings
+from cannstream.report.compare.operators import collective_changes, operator_changes
+from cannstream.report.compare.ranks import Change, Pair, Side, paired, seconds_of
+from cannstream.report.compare.time import (
     idle_changes,
     link_changes,
     step_difference,

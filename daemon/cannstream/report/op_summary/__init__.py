@@ -1,0 +1,1 @@
+"""msprof's own tables of operators, as CSV."""

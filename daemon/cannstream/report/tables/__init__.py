@@ -1,0 +1,1 @@
+"""Flat tables of single events, for Parquet files and Python."""
