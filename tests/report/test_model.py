@@ -159,3 +159,72 @@ def test_any_name_stays_text_within_80_columns(name, encoding, monkeypatch):
     text = text_of(events, io.TextIOWrapper(io.BytesIO(), encoding))
     assert all(cell_len(line) <= 80 and line.isprintable() for line in text.split("\n"))
     assert not name.startswith("[") or f"  {name}  " in text
+
+
+def pipeline(computes):
+    """Two stages of four ranks."""
+    return [
+        summary(rank, compute=ms, operators=operators("Loss" if rank > 3 else "Embedding", ms * MS))
+        for rank, ms in enumerate(computes)
+    ]
+
+
+def test_uneven_stages_blame_no_rank():
+    lines = build_report(pipeline([400] * 4 + [600, 601, 602, 603]))["headlines"]
+    assert not any("longest" in line for line in lines)
+    assert any(line.endswith("7 compute for 601 ms a step, and ranks 0, 1, 2 and 3 for 400 ms.") for line in lines)
+
+
+def test_a_slow_rank_of_the_lighter_stage_comes_before_advice_and_after_a_hang():
+    events = [*pipeline([400, 480, 400, 470] + [600] * 4), finding(0, "memory_calls"), finding(2, "hang")]
+    hang, slow, advice, *_ = build_report(events)["headlines"]
+    assert hang.startswith("Some hang.")
+    assert slow == (
+        "Rank 1 computes longest of the ranks with its operators: 480 ms a step, where the median is 400 ms. "
+        "It is high for rank 3 too."
+    )
+    assert advice.startswith("Some memory_calls.")
+
+
+def test_a_slow_rank_with_operators_of_its_own_is_held_against_all():
+    events = [summary(0), summary(1), summary(2, compute=700, operators=operators("Print", 1))]
+    assert build_report(events)["headlines"][0].startswith("Rank 2 computes longest: 700 ms")
+
+
+@pytest.mark.parametrize(
+    ("clean", "opening"),
+    [
+        ((False, False), "No capture has an end marker, so the job hung"),
+        ((True, False), "There is no end marker for rank 1, so"),
+        ((False,), "The capture has no end marker, so"),
+        ((True, True), "A typical step"),
+    ],
+)
+def test_a_job_that_did_not_end_is_said_to_first(clean, opening):
+    events = [summary(rank) for rank in range(len(clean))]
+    events += [
+        CaptureEvent(**common("capture", rank, "ended"), time_ns=0, state="ended", capture_id="c", clean=flag)
+        for rank, flag in enumerate(clean)
+    ]
+    assert build_report(events)["headlines"][0].startswith(opening)
+
+
+def test_it_says_what_only_cluster_checks():
+    def is_noted(*events):
+        return any("cannstream cluster" in note for note in build_report(events)["notes"])
+
+    assert is_noted(summary(0), summary(1))
+    assert not is_noted(summary(0))
+    assert not is_noted(summary(0), summary(1), finding(1, "straggler"))
+
+
+@pytest.mark.parametrize(("late", "is_said"), [(800, True), (640, False)])
+def test_a_late_slowdown_is_said_though_the_median_hides_it(late, is_said):
+    lines = build_report(summary(0, step, compute=late if step > 14 else 600) for step in range(20))["headlines"]
+    said = ["Steps became slower: 1.00 s in the first quarter of them, and 1.20 s in the last."]
+    assert [line for line in lines if "became" in line] == said * is_said
+
+
+def test_only_all_of_the_time_is_100_percent():
+    line = build_report([summary(0, steps=0, compute=1, idle=10**6, exposed_communication_ns=0)])["headlines"][0]
+    assert line.endswith(">99% idle and <0.1% computing.")

@@ -2,7 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from statistics import median
+from itertools import filterfalse
+from statistics import median_low
 
 from cannstream.events.roles import UNKNOWN
 from cannstream.events.table import Fields
@@ -13,6 +14,9 @@ from cannstream.events.types import OTHER
 SLOW_LINK = 0.7
 # A rank's computing or idle time is remarked on once it is this share of a step above the median.
 UNEVEN = 0.05
+# Step time is said to have changed if the first and the last quarter of a job differ by this factor.
+CHANGED = 1.1
+_POINTS_IN_A_QUARTER = 3
 _MOST_JOBS = 5
 # These stop a job or hold up all of its ranks, so they come before all that has a share of time.
 _GRAVEST = {"hang": 4.0, "mismatch": 3.0, "straggler": 2.0}
@@ -34,6 +38,8 @@ def duration(ns: float) -> str:
 
 def percent(part: float, whole: float) -> str:
     share = part / whole if whole > 0 else 0
+    if 0.995 <= share < 1:
+        return ">99%"
     return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}" if 0 < share < 0.0995 else f"{share:.0%}"
 
 
@@ -92,14 +98,27 @@ def weightiest_first(findings: Sequence[Fields], report: Fields) -> list[Fields]
 
 
 def headlines(report: Fields) -> list[str]:
-    lines = list(_findings(report))
+    """What holds up a whole job comes first, then the other findings, and then where the time goes."""
+    suspects: list[str] = []
+    times: list[str] = []
     jobs = sorted(report["jobs"], key=lambda job: -job["captures"])
-    for job in jobs[:_MOST_JOBS]:
+    for place, job in enumerate(jobs):
         captures = [capture for capture in report["captures"] if capture["job"] == job["job"]]
-        lines += (_of_job(report, job["job"], line) for line in (*_time(job), *_pauses(job), *_uneven(captures)))
+        alike = _by_operators(captures)
+        suspects += (_of_job(report, job["job"], line) for line in (*_unended(job, captures), *_standing_out(alike)))
+        if place < _MOST_JOBS:
+            points = [point for point in report["step_times"] if point["job"] == job["job"]]
+            lines = (*_time(job), *_change(points), *_pauses(job), *_stages(alike))
+            times += (_of_job(report, job["job"], line) for line in lines)
     if len(jobs) > _MOST_JOBS:
-        lines.append(f"The source holds {counted(len(jobs) - _MOST_JOBS, 'smaller job')} too.")
-    return [*lines, *_slow_links(report), *_operators(report)]
+        times.append(f"The source holds {counted(len(jobs) - _MOST_JOBS, 'smaller job')} too.")
+    grave = _findings(report, filter(_is_grave, report["findings"]))
+    others = _findings(report, filterfalse(_is_grave, report["findings"]))
+    return [*grave, *suspects, *_slow_links(report), *others, *times, *_operators(report)]
+
+
+def _is_grave(finding: Fields) -> bool:
+    return finding["rule"] in _GRAVEST and finding.get("state") != "cleared"
 
 
 def _of_job(report: Fields, job: str | None, line: str) -> str:
@@ -117,11 +136,11 @@ def _listed(names: Iterable[str], most: int = 3) -> str:
     return f"{', '.join(first)} and {last}" if first else last
 
 
-def _findings(report: Fields) -> Iterator[str]:
+def _findings(report: Fields, findings: Iterable[Fields]) -> Iterator[str]:
     """One for each rule that a job breaks, in the words of its weightiest case."""
     captures = {capture["capture_id"]: capture for capture in report["captures"]}
     sizes, alike = Counter(capture["job"] for capture in report["captures"]), defaultdict(list)
-    for finding in report["findings"]:
+    for finding in findings:
         capture = captures.get(_capture_id(finding))
         job = capture["job"] if capture else finding.get("job")
         alike[job, finding["rule"], finding.get("state") == "cleared"].append(finding)
@@ -183,14 +202,77 @@ def _pauses(job: Fields) -> Iterator[str]:
         yield f"{counted(pauses['count'], 'step')} of {job['steps']:,} took far longer, {longest}. That cost {cost}."
 
 
-def _uneven(captures: Sequence[Fields]) -> Iterator[str]:
-    ranks = [capture for capture in captures if capture["step"] and capture["devices"] and capture["rank"] is not None]
-    for name, verb in (("compute_ns", "computes"), ("idle_ns", "is idle")) if ranks else ():
-        most = max(ranks, key=lambda capture: capture["step"][name])
-        most_ns, usual_ns = most["step"][name], median(capture["step"][name] for capture in ranks)
-        if most_ns - usual_ns > UNEVEN * most["step"]["duration_ns"]:
-            usual = f"where the median is {duration(usual_ns)}"
-            yield f"Rank {most['rank']} {verb} longest: {duration(most_ns)} a step, {usual}."
+def _change(points: Sequence[Fields]) -> Iterator[str]:
+    if (quarter := len(points) // 4) < _POINTS_IN_A_QUARTER:
+        return
+    first, last = (median_low(point["median_ns"] for point in part) for part in (points[:quarter], points[-quarter:]))
+    if max(first, last) > CHANGED * min(first, last):
+        yield (
+            f"Steps became {'slower' if last > first else 'faster'}: {duration(first)} in the first quarter of them, "
+            f"and {duration(last)} in the last."
+        )
+
+
+def _unended(job: Fields, captures: Sequence[Fields]) -> Iterator[str]:
+    ids = set(job["unended"])
+    if not (names := [name_of(capture) for capture in captures if capture["capture_id"] in ids]):
+        return
+    if len(names) < len(captures):
+        lack = f"There is no end marker for {_listed(names)}"
+    else:
+        lack = "The capture has no end marker" if len(names) == 1 else "No capture has an end marker"
+    advice = " `cannstream cluster` can name a rank that hangs." * (len(captures) > 1)
+    yield f"{lack}, so the job hung, was killed or is still running.{advice}"
+
+
+def _by_operators(captures: Sequence[Fields]) -> list[list[Fields]]:
+    """The ranks that have steps, in lists that run the same operators. A pipeline's stages differ by design."""
+    alike = defaultdict(list)
+    for capture in captures:
+        if capture["step"] and capture["devices"] and capture["rank"] is not None:
+            alike[frozenset(operator["op_type"] for operator in capture["operators"])].append(capture)
+    return list(alike.values())
+
+
+def _usual_ns(ranks: Iterable[Fields], name: str) -> int:
+    return int(median_low(rank["step"][name] for rank in ranks))
+
+
+def _ranks(ranks: Sequence[Fields]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {_listed(map(str, sorted(rank['rank'] for rank in ranks)))}"
+
+
+def _standing_out(alike: Sequence[Sequence[Fields]]) -> Iterator[str]:
+    """Each rank is held against those with the same operators or, if it has no such peer, against all."""
+    everyone = [rank for ranks in alike for rank in ranks]
+    for name, verb in (("compute_ns", "computes"), ("idle_ns", "is idle")) if alike else ():
+        overall_ns, above = _usual_ns(everyone, name), []
+        for ranks in alike:
+            usual_ns = _usual_ns(ranks, name) if len(ranks) > 1 else overall_ns
+            above += [
+                (excess_ns, rank, 1 < len(ranks) < len(everyone))
+                for rank in ranks
+                if (excess_ns := rank["step"][name] - usual_ns) > UNEVEN * rank["step"]["duration_ns"]
+            ]
+        if above:
+            excess_ns, most, is_among_some = max(above, key=lambda each: each[0])
+            among, most_ns = " of the ranks with its operators" * is_among_some, most["step"][name]
+            usual = f"where the median is {duration(most_ns - excess_ns)}"
+            others = [rank for _, rank, _ in above if rank is not most]
+            also = f" It is high for {_ranks(others)} too." if others else ""
+            yield f"Rank {most['rank']} {verb} longest{among}: {duration(most_ns)} a step, {usual}.{also}"
+
+
+def _stages(alike: Sequence[Sequence[Fields]]) -> Iterator[str]:
+    stages = sorted((ranks for ranks in alike if len(ranks) > 1), key=lambda ranks: _usual_ns(ranks, "compute_ns"))
+    if not stages:
+        return
+    least_ns, most_ns = _usual_ns(stages[0], "compute_ns"), _usual_ns(stages[-1], "compute_ns")
+    if most_ns - least_ns > UNEVEN * _usual_ns(stages[-1], "duration_ns"):
+        yield (
+            f"Ranks with different operators have uneven work: {_ranks(stages[-1])} compute for {duration(most_ns)} "
+            f"a step, and {_ranks(stages[0])} for {duration(least_ns)}."
+        )
 
 
 def _slow_links(report: Fields) -> Iterator[str]:
@@ -235,6 +317,12 @@ def notes(report: Fields, types: Collection[str], losses: Sequence[tuple[str, st
         lines.append("No steps were found. They need step marks, graph executions, or launches that repeat.")
     if types and set(types) <= {"summary"}:
         lines.append("The source has only summaries, so findings and losses are not known.")
+    has_peers = any(job["captures"] > 1 for job in report["jobs"]) and any(c["rank"] is not None for c in captures)
+    if has_peers and not any(finding["rule"] in _GRAVEST for finding in report["findings"]):
+        lines.append(
+            "This report does not check for hangs, stragglers or mismatched collectives. For that, run "
+            "`cannstream replay FOLDER | cannstream cluster --source -`."
+        )
     if report["collectives"] and not report["links"]:
         lines.append("No transfers were recorded, so there are no link speeds. They need profiling level 1.")
     if any(operator["op_type"] == UNKNOWN for operator in report["operators"]):

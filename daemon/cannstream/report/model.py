@@ -1,7 +1,7 @@
 """Folds settled events into a report. It is the `--json` object, and the text and the page are drawn from it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, median_high
 from typing import Any
@@ -169,12 +169,13 @@ def _typical(stepped: Sequence[Fields]) -> Fields:
     }
 
 
-def _job(job: str | None, captures: Sequence[Fields]) -> Fields:
+def _job(job: str | None, captures: Sequence[Fields], unended: Collection[str]) -> Fields:
     measured = [capture for capture in captures if capture["devices"]]
     stepped = [capture for capture in measured if capture["steps"]]
     return {
         "job": job,
         "captures": len(captures),
+        "unended": [capture["capture_id"] for capture in captures if capture["capture_id"] in unended],
         **_typical(stepped or [capture for capture in captures if capture["steps"] and not measured]),
         "time": {name: sum(capture["time"][name] for capture in captures) for name in TIMES},
     }
@@ -201,6 +202,7 @@ class _Report:
         self._findings: list[Fields] = []
         self._losses: list[tuple[str, str]] = []
         self._loss_count = 0
+        self._unended: set[str] = set()
         self._types: set[str] = set()
         self._bounds: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._shapes, self._collectives, self._calls = _sums(2), _sums(2), _sums(2)
@@ -219,8 +221,10 @@ class _Report:
             capture.host_steps.add(event.id, 1, duration_ns, duration_ns)
             self._host_steps.add(event.id, capture.job, event.index or 0, event.time_ns, *[duration_ns] * 3)
         elif isinstance(event, CaptureEvent):
-            self._capture(event, event.rank)
-            if event.state == "lost":
+            capture = self._capture(event, event.rank)
+            if event.state == "ended" and event.clean is False:
+                self._unended.add(capture.id)
+            elif event.state == "lost":
                 self._loss_count += 1
                 self._losses = sorted([*self._losses, (event.capture, event.detail or "")])[:_KEPT_LOSSES]
         elif isinstance(event, HostTotals):
@@ -266,7 +270,7 @@ class _Report:
             by_job[capture["job"]].append(capture)
         launches = sorted(self._launches.items(), key=lambda item: (-item[1], item[0]))
         report: Fields = {
-            "jobs": [_job(job, own) for job, own in by_job.items()],
+            "jobs": [_job(job, own, self._unended) for job, own in by_job.items()],
             "captures": captures,
             "operators": self._operators(),
             "collectives": _rows(self._collectives, "op_type"),
