@@ -155,6 +155,15 @@ def test_a_pipe_serves_every_output_at_once(events, tmp_path):
     assert (tmp_path / "parquet" / "runs.parquet").stat().st_size
 
 
+def test_a_folder_that_got_no_table_is_not_said_to_be_written(captures, tmp_path):
+    (tmp_path / "out").mkdir()
+    summaries = replayed(captures, tmp_path / "summaries", ("summary",))
+    result = cannstream("report", summaries, "--csv", "out", "--parquet", "out", cwd=tmp_path)
+    [line] = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert "need task and run events" in line
+
+
 def test_a_terminal_gets_colour(events):
     status, drawn = on_terminal("report", events)
     assert status == 0

@@ -55,9 +55,11 @@ def make_report(
     # Checked now, since reading can take minutes.
     if html:
         check_page(html, sources)
+    earlier = {}
     for folder, suffix in ((csv, ".csv"), (parquet, ".parquet")):
         if folder:
             _check_folder(folder, suffix, sources)
+            earlier[folder, suffix] = _tables(folder, suffix)
     problems: list[str] = []
     with _spooled(sources, is_needed=bool(csv or parquet)) as readable:
         figures = build_report(settled_events(readable, kafka, TYPES, problems))
@@ -84,7 +86,8 @@ def make_report(
 
         print_report(figures, sys.stdout)
     sys.stdout.flush()
-    if written := [str(path) for path in (html, csv, parquet) if path and path.exists()]:
+    filled = [folder for (folder, suffix), tables in earlier.items() if _tables(folder, suffix) != tables]
+    if written := dict.fromkeys(str(path) for path in (html, *filled) if path):
         say(f"wrote {', '.join(written)}")
     if problems:
         *others, last = dict.fromkeys(problems)
@@ -102,7 +105,12 @@ def check_page(page: Path, sources: Sequence[str]) -> None:
 def _check_folder(folder: Path, suffix: str, sources: Sequence[str]) -> None:
     if not next(path for path in (folder, *folder.absolute().parents) if path.exists()).is_dir():
         raise click.UsageError(f"cannot write to {folder}: it is not a folder")
-    _check_apart(folder, [*folder.glob(f"*{suffix}"), *folder.glob(f"*/*{suffix}")], sources)
+    _check_apart(folder, list(_tables(folder, suffix)), sources)
+
+
+def _tables(folder: Path, suffix: str) -> dict[Path, int]:
+    """The files that an output may replace, with the times when they were written."""
+    return {path: path.lstat().st_mtime_ns for path in (*folder.glob(f"*{suffix}"), *folder.glob(f"*/*{suffix}"))}
 
 
 def _check_apart(output: Path, replaced: Sequence[Path], sources: Sequence[str]) -> None:
