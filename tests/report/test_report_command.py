@@ -164,6 +164,15 @@ def test_a_folder_that_got_no_table_is_not_said_to_be_written(captures, tmp_path
     assert "need task and run events" in line
 
 
+def test_damage_is_warned_of_once_however_often_it_is_read(captures, tmp_path):
+    shutil.copytree(captures, tmp_path / "torn")
+    file = next(tmp_path.glob("torn/*/host/data/*task_track*slice_0"))
+    file.write_bytes(file.read_bytes()[:-3])
+    result = cannstream("report", "torn", "--csv", "out", "--parquet", "out", cwd=tmp_path)
+    assert result.stderr.count(file.name) == 1
+    assert "lost data" in result.stdout
+
+
 def test_a_terminal_gets_colour(events):
     status, drawn = on_terminal("report", events)
     assert status == 0

@@ -7,7 +7,8 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,7 @@ def make_report(
             _check_folder(folder, suffix, sources)
             earlier[folder, suffix] = _tables(folder, suffix)
     problems: list[str] = []
-    with _spooled(sources, is_needed=bool(csv or parquet)) as readable:
+    with _spooled(sources, is_needed=bool(csv or parquet)) as readable, _no_repeated_logs():
         figures = build_report(settled_events(readable, kafka, TYPES, problems))
         if not (figures["captures"] or figures["findings"]):
             names = ", ".join("standard input" if source == "-" else source for source in sources)
@@ -122,6 +123,23 @@ def _check_apart(output: Path, replaced: Sequence[Path], sources: Sequence[str])
     for part in output.resolve().parents:
         if (part.name == "host" or part.name.startswith("device_")) and (part.parent / "host" / "data").is_dir():
             raise click.UsageError(f"cannot write {output}: it lies among a capture's own files")
+
+
+@contextmanager
+def _no_repeated_logs() -> Iterator[None]:
+    """Each kind of table reads the sources again, and meets the same damage."""
+    with ExitStack() as stack:
+        for handler in logging.getLogger().handlers:
+            is_new = partial(_is_new, set())
+            handler.addFilter(is_new)
+            stack.callback(handler.removeFilter, is_new)
+        yield
+
+
+def _is_new(seen: set[str], record: logging.LogRecord) -> bool:
+    is_new = (message := record.getMessage()) not in seen
+    seen.add(message)
+    return is_new
 
 
 @contextmanager
