@@ -209,6 +209,13 @@ def test_a_job_that_did_not_end_is_said_to_first(clean, opening):
     assert build_report(events)["headlines"][0].startswith(opening)
 
 
+def test_a_known_hang_needs_no_guess_from_end_markers():
+    ended = CaptureEvent(**common("capture", 0, "ended"), time_ns=0, state="ended", capture_id="c", clean=False)
+    hang, step, *_ = build_report([summary(0), summary(1), ended, finding(1, "hang")])["headlines"]
+    assert hang.startswith("Some hang.")
+    assert step.startswith("A typical step")
+
+
 def test_it_says_what_only_cluster_checks():
     def is_noted(*events):
         return any("cannstream cluster" in note for note in build_report(events)["notes"])

@@ -101,11 +101,14 @@ def headlines(report: Fields) -> list[str]:
     """What holds up a whole job comes first, then the other findings, and then where the time goes."""
     suspects: list[str] = []
     times: list[str] = []
+    hanging = {_capture_id(each) for each in report["findings"] if each["rule"] == "hang" and _is_grave(each)}
     jobs = sorted(report["jobs"], key=lambda job: -job["captures"])
     for place, job in enumerate(jobs):
         captures = [capture for capture in report["captures"] if capture["job"] == job["job"]]
         alike = _by_operators(captures)
-        suspects += (_of_job(report, job["job"], line) for line in (*_unended(job, captures), *_standing_out(alike)))
+        ids = {capture["capture_id"] for capture in captures}
+        unended = () if ids & hanging else _unended(job, captures)
+        suspects += (_of_job(report, job["job"], line) for line in (*unended, *_standing_out(alike)))
         if place < _MOST_JOBS:
             points = [point for point in report["step_times"] if point["job"] == job["job"]]
             lines = (*_time(job), *_change(points), *_pauses(job), *_stages(alike))
