@@ -170,7 +170,7 @@ def test_damage_is_warned_of_once_however_often_it_is_read(captures, tmp_path):
     file.write_bytes(file.read_bytes()[:-3])
     result = cannstream("report", "torn", "--csv", "out", "--parquet", "out", cwd=tmp_path)
     assert result.stderr.count(file.name) == 1
-    assert "lost data" in result.stdout
+    assert f"lost data in {file.name}." in " ".join(result.stdout.split())
 
 
 def test_a_terminal_gets_colour(events):

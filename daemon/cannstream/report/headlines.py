@@ -27,6 +27,9 @@ _PARTS = {
 }
 _BOUNDS = {"memory": "memory transfers"} | {unit: f"the {unit} unit" for unit in ("cube", "vector", "scalar")}
 
+# A capture's name, the file concerned, and what happened. The last two may be empty.
+Loss = tuple[str, str, str]
+
 
 def duration(ns: float) -> str:
     """To three digits, in the unit that suits."""
@@ -303,8 +306,8 @@ def _operators(report: Fields) -> Iterator[str]:
         yield f"The host launched {counted(total, 'kernel')}, most often {most}."
 
 
-def notes(report: Fields, types: Collection[str], losses: Sequence[tuple[str, str]], loss_count: int) -> list[str]:
-    """`types` are those of the source's events. `losses` are the first few, each with its capture's name."""
+def notes(report: Fields, types: Collection[str], losses: Sequence[Loss], loss_count: int) -> list[str]:
+    """`types` are those of the source's events. `losses` are the first few."""
     captures, lines = report["captures"], []
     measured = [capture for capture in captures if capture["devices"]]
     if unmeasured := [capture for capture in captures if not capture["devices"]]:
@@ -336,7 +339,7 @@ def notes(report: Fields, types: Collection[str], losses: Sequence[tuple[str, st
             f"Several captures have rank {repeated[0]}, so this may be more than one run, and the figures mix them. "
             "Give one run's folder, or label each job."
         )
-    lines += (f"{name} lost data. {detail}".strip() for name, detail in losses)
+    lines += (f"{name} lost data{f' in {file}' if file else ''}. {detail}".strip() for name, file, detail in losses)
     if loss_count > len(losses):
         lines.append(f"Data was lost in {counted(loss_count - len(losses), 'more place')}.")
     return lines

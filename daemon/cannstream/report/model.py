@@ -12,7 +12,7 @@ from cannstream.capture.info import number_in
 from cannstream.events.table import Fields
 from cannstream.events.types import BOUNDS, OTHER, CaptureEvent, Event, FindingEvent, StepEvent, SummaryEvent, job_of
 from cannstream.report.figures import LongSteps, Sample, StepTimes
-from cannstream.report.headlines import headlines, notes, weightiest_first, whole_ns
+from cannstream.report.headlines import Loss, headlines, notes, weightiest_first, whole_ns
 from cannstream.report.host import HOST_TOTALS, HostTotals
 
 # The event types that a report is made from.
@@ -200,7 +200,7 @@ class _Report:
     def __init__(self) -> None:
         self._captures: dict[str, _Capture] = {}
         self._findings: list[Fields] = []
-        self._losses: list[tuple[str, str]] = []
+        self._losses: list[Loss] = []
         self._loss_count = 0
         self._unended: set[str] = set()
         self._types: set[str] = set()
@@ -226,7 +226,8 @@ class _Report:
                 self._unended.add(capture.id)
             elif event.state == "lost":
                 self._loss_count += 1
-                self._losses = sorted([*self._losses, (event.capture, event.detail or "")])[:_KEPT_LOSSES]
+                loss = (event.capture, event.file or "", event.detail or "")
+                self._losses = sorted([*self._losses, loss])[:_KEPT_LOSSES]
         elif isinstance(event, HostTotals):
             self._capture(event)
             self._launches.update(event.launches)
