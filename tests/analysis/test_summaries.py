@@ -69,6 +69,25 @@ def test_a_kernel_that_carries_a_collective_is_not_computing_and_gets_no_advice(
     assert [each["evidence"]["op_type"] for each in replayed(job.path).settled("finding")] == ["IndexPut"]
 
 
+def test_the_time_before_the_jobs_first_task_and_after_its_last_is_not_idle_time(tmp_path):
+    with DeviceJob(tmp_path / "PROF") as job:
+        job.switch_profiling(2, on=True)
+        job.kernel("MatMul", 1500, 1510)
+        job.kernel("Add", 1513, 1514)
+        job.switch_profiling(4000, on=False)
+    assert len(replayed(job.path).settled("run")) == 4
+    assert times(summaries(job.path)) == [11, 0, 0, 3]
+
+
+def test_time_begins_with_the_first_run_to_begin_and_not_the_first_to_end(tmp_path):
+    with DeviceJob(tmp_path / "PROF") as job:
+        job.kernel("MatMul", 10, 30)
+        job.kernel("Add", 25, 26, stream=2)
+        job.kernel("Mul", 40, 41)
+    (summary,) = summaries(job.path)
+    assert (summary["end_ns"] - summary["time_ns"], times([summary])) == (31 * MS, [21, 0, 0, 10])
+
+
 def test_at_level_0_kernels_are_added_up_by_name(tmp_path):
     with DeviceJob(tmp_path / "PROF", Process(level=0)) as job:
         for at, name in enumerate(["aclnnAdd_Add", "aclnnMul_Mul", "aclnnAdd_Add"], 2):

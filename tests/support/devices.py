@@ -44,6 +44,10 @@ class DeviceJob(AbstractContextManager):
     def event_wait(self, begin, end):
         self._task(TaskType.EVENT_WAIT, begin, end, 7)
 
+    def switch_profiling(self, at, *, on):
+        self._tick(at - 1)
+        self._task(64 if on else 65, at, at + 0.01, 0)
+
     def mark(self, at):
         called = self._tick(at)
         self.capture.add(r.task_track(self._tick(), 26, next(self._ids)), r.span(r.STEP_INFO, called, self._tick()))

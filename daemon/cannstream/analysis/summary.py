@@ -26,6 +26,8 @@ MAX_STEP_NS = 60 * SECOND_NS
 MAX_STEPS_AHEAD = 4096
 # A range is cut before a kernel, since few runs are under way then. After this long without one, any run will do.
 _PATIENCE_NS = 10 * SECOND_NS
+# These are the profiler's own tasks, which can run long before and after the job's. msprof leaves them out too.
+_PROFILER_TYPES = ("PROFILING_ENABLE", "PROFILING_DISABLE")
 
 
 class _HostStep(NamedTuple):
@@ -51,6 +53,8 @@ class _SummariesState(Struct):
     durations_ns: list[int] = []
     first_step: int = 0
     step: _HostStep | None = None
+    # Runs come in order of their ends, so the first range reaches back by this much, to the first run that began.
+    lead_ns: int | None = 0
     streams: MainStreams = field(default_factory=MainStreams)
     time: DeviceTime = field(default_factory=DeviceTime)
     totals: Totals = field(default_factory=Totals)
@@ -100,6 +104,10 @@ class Summaries(Analyzer):
         return int(np.searchsorted(self._launches(runs), undecided_ns))
 
     def device_runs(self, table: Table) -> Iterator[AnalyzerOutput]:
+        if (is_profilers := table.templates.mapped(_switches_profiling)).any():
+            table = table.where(~is_profilers)
+        if not table:
+            return
         state, launches = self._state, self._launches(table)
         begins, ends = table.numbers("time_ns"), table.numbers("time_ns") + table.numbers("duration_ns")
         if state.begin_ns is None:
@@ -162,6 +170,8 @@ class Summaries(Analyzer):
     def _add(self, runs: Table | None) -> None:
         if runs:
             state = self._state
+            if state.lead_ns is not None:
+                state.lead_ns = max(state.lead_ns, (state.begin_ns or 0) - int(runs.numbers("time_ns").min()))
             main = state.streams.follow(runs)
             state.time.add(runs, *main)
             state.totals.add(runs, *main)
@@ -169,8 +179,8 @@ class Summaries(Analyzer):
     def _close(self, last_runs: Table | None, end_ns: int) -> AnalyzerOutput:
         self._add(last_runs)
         state, facts = self._state, self.facts
-        begin_ns, durations = state.begin_ns or 0, state.durations_ns
-        state.begin_ns, state.durations_ns = end_ns, []
+        begin_ns, durations = (state.begin_ns or 0) - (state.lead_ns or 0), state.durations_ns
+        state.begin_ns, state.durations_ns, state.lead_ns = end_ns, [], None
         fields = present(time_ns=begin_ns, end_ns=end_ns, device_id=facts.device, rank=facts.rank, pid=facts.pid)
         fields["steps"] = len(durations)
         if durations:
@@ -182,3 +192,7 @@ class Summaries(Analyzer):
 
 def _executes(run: EventTemplate) -> bool:
     return run.fields.get("task_type") == "MODEL_EXECUTE"
+
+
+def _switches_profiling(run: EventTemplate) -> bool:
+    return run.fields.get("task_type") in _PROFILER_TYPES
