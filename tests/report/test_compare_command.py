@@ -1,6 +1,7 @@
 """`cannstream compare` on simulated jobs and real captures."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from cannstream.cli import commands
-from support.command import cannstream
+from support.command import cannstream, started
 from support.shared import CORPUS, KIT, needs_shared
 
 pytestmark = [needs_shared, pytest.mark.usefixtures("in_process")]
@@ -51,6 +52,15 @@ def test_a_slower_step_fails_only_above_the_limit(made, tmp_path):
     assert "idle time on rank 1" in failed.stdout
     assert "Idle time on rank 1" in (tmp_path / "page.html").read_text()
     assert comparison(before, after, "--fail-above", 500)["slowdown_percent"] > 50
+
+
+def test_the_page_is_written_though_nobody_reads_the_text(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with started("compare", *[CORPUS / "real-910b-eye"] * 2, "--html", tmp_path / "page.html", stdout=writer) as job:
+        os.close(writer)
+        job.wait(60)
+    assert "No operator or link changed" in (tmp_path / "page.html").read_text()
 
 
 def test_a_real_capture_is_compared_call_by_call():

@@ -51,15 +51,16 @@ def compare(before: str, after: str, as_json: bool, html: Path | None, fail_abov
             raise CommandError(next(iter(problems[known:]), f"{name} has no summary, step or capture events"))
     comparison = build_comparison(*runs)
     comparison["notes"] += [f"Left out: {problem}." for problem in problems]
+    # The page comes first, since a reader that closes the pipe ends the command.
+    if html:
+        from cannstream.report.page import comparison_page
+
+        html.write_text(comparison_page(comparison), "utf-8", "backslashreplace")
     if as_json:
         print(json.dumps(comparison))
     else:
         print_comparison(comparison, sys.stdout)
     sys.stdout.flush()
-    if html:
-        from cannstream.report.page import comparison_page
-
-        html.write_text(comparison_page(comparison), "utf-8", "backslashreplace")
     if fail_above is not None:
         _judge(comparison, fail_above)
     if problems:
