@@ -54,6 +54,13 @@ def test_a_slower_step_fails_only_above_the_limit(made, tmp_path):
     assert comparison(before, after, "--fail-above", 500)["slowdown_percent"] > 50
 
 
+def test_a_host_that_launches_in_bursts_is_no_faster_for_lacking_device_logs(made, tmp_path):
+    cannstream("replay", made(SERVER), "--types", "step", "--sink", tmp_path / "steps")
+    found = comparison(tmp_path / "steps", made(SERVER))
+    assert found["slowdown_percent"] == 0
+    assert found["step_ns"]["before"] == pytest.approx(found["step_ns"]["after"], rel=0.1)
+
+
 def test_the_page_is_written_though_nobody_reads_the_text(tmp_path):
     reader, writer = os.pipe()
     os.close(reader)

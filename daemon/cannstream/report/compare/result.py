@@ -22,7 +22,7 @@ _FEW_STEPS = 10
 
 
 def build_comparison(before: Side, after: Side) -> dict[str, Any]:
-    pairs, readings = paired(before, after), Readings(step_readings(before), step_readings(after))
+    pairs, readings = paired(before, after), Readings(step_readings(before, after), step_readings(after, before))
     step = step_difference(readings)
     by_step = bool(step and pairs) and all(any(rank.whole for rank in run.ranks.values()) for run in (before, after))
     changes = [

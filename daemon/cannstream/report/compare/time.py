@@ -26,10 +26,14 @@ _FEWEST_STEPS = 3
 _IDLE = "the device has nothing to run, as when its host is late"
 
 
-def step_readings(run: Side) -> list[Reading]:
+def step_readings(run: Side, other: Side) -> list[Reading]:
     """The run's steps, without its pauses. Ranks wait for each other, so each is the median over the ranks."""
-    compute_ns = {capture: rank.compute_ns() for rank in run.ranks.values() if rank.whole for capture in rank.captures}
-    series = [list(_paced(durations, compute_ns.get(capture, 0))) for capture, durations in run.steps.items()]
+    compute_ns = _step_compute_ns(run)
+    # A capture with no device logs is paced like the rest, or else its host's bursts would pass for its steps.
+    usual_ns = min((compute_ns or _step_compute_ns(other)).values(), default=0)
+    series = [list(_paced(durations, compute_ns.get(capture, usual_ns))) for capture, durations in run.steps.items()]
+    if not any(series):
+        series = [list(_paced(durations, compute_ns.get(capture, 0))) for capture, durations in run.steps.items()]
     if not any(series):
         series = [[_mean_step(second) for second in rank.whole if second.steps_ns > 0] for rank in run.ranks.values()]
     steps = [median_low(filter(None, ranks)) for ranks in zip_longest(*series)]
@@ -43,6 +47,10 @@ def step_difference(readings: Readings) -> Difference | None:
 
 def typical_step(readings: list[Reading]) -> float:
     return typical(readings, _STEP_SCATTER)
+
+
+def _step_compute_ns(run: Side) -> dict[str, float]:
+    return {capture: rank.compute_ns() for rank in run.ranks.values() if rank.whole for capture in rank.captures}
 
 
 def _mean_step(second: Second) -> tuple[float, int]:
