@@ -215,3 +215,7 @@ def test_names_stay_text_within_80_columns():
     assert lines[0].startswith("* A step became")
     assert all(line.isprintable() and cell_len(line) <= 80 for line in lines)
     assert r"\x1b[2J[red]\n" in file.getvalue()
+
+
+def test_one_call_is_singular():
+    assert "1 call a step in place of 2" in only(job(1), job(2, changed("Loss", calls=0.5)))["detail"]

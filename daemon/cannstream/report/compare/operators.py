@@ -243,4 +243,5 @@ def _more_or_less(ratio: float) -> str:
 
 
 def _calls(calls: Difference) -> str:
-    return f"{round(calls.after, 2):,g} calls a step in place of {round(calls.before, 2):,g}"
+    after = round(calls.after, 2)
+    return f"{after:,g} {'call' if after == 1 else 'calls'} a step in place of {round(calls.before, 2):,g}"
