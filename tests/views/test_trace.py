@@ -110,6 +110,13 @@ def test_an_impossible_time_costs_only_its_event(drawn):
     assert [each.name for each in drawn([api("a", -2 * T, 0), api("b", 0, 2**63), api("c", 0, 1)])] == ["c"]
 
 
+def test_an_open_finding_does_not_hide_that_the_window_is_past_the_end(drawn):
+    events = [api("a", 0, 9), event("finding", "open", 5, rule="hang", summary="s", state="open"), api("b", 90, 99)]
+    with pytest.raises(CommandError, match="no event is in the window; the source covers"):
+        drawn(events, "--start", "1")
+    assert [each.name for each in drawn(events, "--start", "50ns", "--length", "10ns")] == ["hang"]
+
+
 def test_an_empty_or_overfull_window_writes_nothing(drawn, monkeypatch, tmp_path):
     monkeypatch.setattr(selection, "MOST_EVENTS", 2)
     events = [api(str(at), at, at) for at in range(3)]

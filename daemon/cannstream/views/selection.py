@@ -135,9 +135,11 @@ class EventSelection:
             raise CommandError("the source has no event that can be drawn")
         begin, end = self._window.bounds(origin)
         self._bounds = {"begin": begin, "end": end}
-        [(number,)] = self._database.execute(f"SELECT count(*) FROM events WHERE {_INSIDE}", self._bounds)
+        query = f"SELECT count(*), count(*) FILTER (WHERE first < :begin AND last = {_FOR_EVER}) FROM events"
+        [(number, still_open)] = self._database.execute(f"{query} WHERE {_INSIDE}", self._bounds)
         extent = f"the source covers {(latest - origin) / 1e9:.6f} s from {origin}"
-        if not number:
+        # An open finding lasts for ever, and so is even in a window that lies past the source's end.
+        if not number or (number == still_open and begin > latest):
             raise CommandError(f"no event is in the window; {extent}")
         if number > MOST_EVENTS:
             limit = f"the window has {number:,} events, and a trace may have {MOST_EVENTS:,}"
