@@ -59,6 +59,45 @@ def test_a_collective_lasts_from_its_first_task_on_the_main_stream_to_its_last(t
     assert (run["time_ns"] - summary["time_ns"], run["duration_ns"]) == (8 * MS, 7 * MS)
 
 
+def test_an_rdma_transfer_lasts_from_its_first_payload_to_the_end_of_its_planes_next_wait(tmp_path):
+    with DeviceJob(tmp_path / "PROF") as job:
+        job.remote_collective(
+            ("wait", 10, 12, 0, 1, 0),
+            ("payload", 12, 13, 0, 1, 1000),
+            ("payload", 13, 14, 0, 1, 200),
+            ("payload", 13, 15, 1, 2, 30),
+            ("bell", 14, 15, 0, 1, 4),
+            ("wait", 15, 18, 1, 2, 0),
+            ("wait", 15, 22, 0, 1, 0),
+            ("bell", 22, 23, 0, 1, 4),
+            ("wait", 23, 26, 0, 1, 0),
+            ("payload", 26, 27, 1, 2, 999),
+        )
+    (summary,) = summaries(job.path)
+    assert summary["links"] | {"peer": [1, 2], "count": [1, 1], "bytes": [1200, 30]} == summary["links"]
+    assert summary["links"]["transfer_ns"] == [10 * MS, 5 * MS]
+    assert summary["waits"] == {"group": ["dp"], "peer": [1], "count": [2], "total_ns": [5 * MS]}
+
+
+def test_an_rdma_transfer_counts_once_in_the_summary_in_which_it_ends(tmp_path):
+    with DeviceJob(tmp_path / "PROF") as job:
+        job.remote_collective(("payload", 10, 11, 0, 1, 1000), ("wait", 11, 1500, 0, 1, 0))
+        job.kernel("Add", 1200, 1201)
+    first, second = summaries(job.path)
+    assert "links" not in first and "waits" not in second
+    assert (second["links"]["bytes"], second["links"]["transfer_ns"]) == ([1000], [1490 * MS])
+
+
+def test_damaged_kinds_of_link_do_not_make_a_summary_large(tmp_path):
+    with DeviceJob(tmp_path / "PROF") as job:
+        for at in range(2, 602):
+            parts = ("payload", at, at + 0.1, 0, 1, 1000), ("wait", at + 0.1, at + 0.5, 0, 1, 0)
+            job.remote_collective(*parts, link=10**9 + at)
+    (summary,) = summaries(job.path)
+    assert len(orjson.dumps(summary)) < 8000
+    assert sum(summary["links"]["bytes"]) == 600_000
+
+
 def test_a_kernel_that_carries_a_collective_is_not_computing_and_gets_no_advice(tmp_path):
     with DeviceJob(tmp_path / "PROF") as job:
         for at in range(10, 310, 10):

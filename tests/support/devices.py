@@ -1,6 +1,8 @@
 """Captures whose device runs have chosen times, in milliseconds. Each is launched a millisecond before it starts."""
 
+import struct
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from itertools import count
 
 from cannstream.demo import records as r
@@ -9,6 +11,9 @@ from cannstream.demo.writer import CaptureWriter, Origin
 
 MS = 10**6
 _TYPES = {"Memcpy": TaskType.MEMCPY_ASYNC, "Notify_Wait": TaskType.NOTIFY_WAIT, "Notify_Record": TaskType.NOTIFY_RECORD}
+_RDMA_SEND, _RDMA_TYPES = 16, {"bell": 0, "payload": 1}
+# Where an `hccl_info` record has the fields that `records.hccl_info` leaves unset.
+_PLANE_AT, _RDMA_TYPE_AT = 64, 136
 
 
 def stamp(ms):
@@ -63,3 +68,19 @@ class DeviceJob(AbstractContextManager):
                 self.capture.add(r.hccl_info(self._tick(), name, group, remote_rank=peer, **moves))
                 self.capture.add(r.span(span, opened, self._tick(), name))
         self.capture.add(r.hccl_op_info(self._tick(), group, 8), r.span(r.LAUNCH, called, self._now, "hcom_allReduce_"))
+
+    def remote_collective(self, *parts, link=3):
+        """Each part is `payload`, `bell` or `wait`, then a begin, an end, a plane, a peer and bytes."""
+        called = self._tick(parts[0][1] - 1)
+        for what, begin, end, plane, peer, size in parts:
+            opened, is_send = self._tick(), what in _RDMA_TYPES
+            name = "RDMASend" if is_send else "Notify_Wait"
+            self._task(_RDMA_SEND if is_send else _TYPES[name], begin, end, 9 + plane)
+            moves = {"size": size, "link": link, "transport": 1} if is_send else {}
+            info = r.hccl_info(self._tick(), name, "dp", remote_rank=peer, **moves)
+            data = bytearray(info.data)
+            struct.pack_into("<I", data, _PLANE_AT, plane)
+            struct.pack_into("<I", data, _RDMA_TYPE_AT, _RDMA_TYPES.get(what, r.NONE))
+            self.capture.add(replace(info, data=bytes(data)))
+            self.capture.add(r.span(r.SLAVE if plane else r.MASTER, opened, self._tick(), name))
+        self.capture.add(r.hccl_op_info(self._tick(), "dp", 8), r.span(r.LAUNCH, called, self._now, "hcom_allReduce_"))

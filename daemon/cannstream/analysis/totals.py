@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 from msgspec import Struct
 
-from cannstream.events.roles import Role, operator_type
+from cannstream.events.roles import UNKNOWN, Role, operator_type
 from cannstream.events.table import Choice, EventTemplate, Fields, Ints, SharedValue, Table, memoized
 from cannstream.events.types import BOUNDS, OTHER
 
@@ -18,6 +18,8 @@ MAX_NAME = 96
 # While a summary is gathered, each table keeps this many rows, and adds later ones to its last.
 MAX_KEYS = 2048
 _LINK_NAMES = {"ON_CHIP": "LOCAL", "HCCS_SW": "HCCS"}
+# A kind of link with no name goes by its number. Each kind keeps a row, so damaged numbers must share one.
+_MAX_LINK_NUMBER = 15
 
 Key = tuple[str | int | None, ...]
 
@@ -204,5 +206,6 @@ def _part(shared: SharedValue) -> _Part:
     action = "send" if is_send else "copy" if is_copy else "wait" if hccl["name"] == "Notify_Wait" else ""
     rank, link = hccl.get("local_rank"), hccl.get("link")
     peer, size = hccl.get("remote_rank", rank if is_copy else None), hccl.get("bytes", 0) * (is_copy or is_send)
-    group, link = _short(hccl["group"]), _LINK_NAMES.get(link, link)
+    is_damaged = link and link.isdigit() and int(link) > _MAX_LINK_NUMBER
+    group, link = _short(hccl["group"]), UNKNOWN if is_damaged else _LINK_NAMES.get(link, link)
     return _Part(group, rank, hccl.get("rank_size"), peer, link, hccl.get("plane_id"), size, action)
