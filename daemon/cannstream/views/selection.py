@@ -64,6 +64,12 @@ def end_of(event: Fields) -> int | None:
     return end_ns
 
 
+def _as_sent(fields: Fields) -> Fields:
+    """Without the nulls that an event's class gives to absent fields, which would clutter a slice's arguments."""
+    present = ((name, value) for name, value in fields.items() if value is not None)
+    return {name: _as_sent(value) if isinstance(value, dict) else value for name, value in present}
+
+
 class EventSelection:
     """Keeps the latest revision of each event on disk, and gives those that overlap the window."""
 
@@ -84,7 +90,7 @@ class EventSelection:
 
     def add_events(self, source: str, kafka: KafkaOptions) -> None:
         for event in read(source, kafka=kafka):
-            self._add(msgspec.to_builtins(event))
+            self._add(_as_sent(msgspec.to_builtins(event)))
 
     def add_captures(self, locations: Sequence[Location], *, analyze: bool | None) -> list[str]:
         """Returns a line for each that could not be read. With None, they are analyzed if that costs little more."""
