@@ -64,6 +64,12 @@ def end_of(event: Fields) -> int | None:
     return end_ns
 
 
+def _as_sent(fields: Fields) -> Fields:
+    """Without the nulls that an event's class gives to absent fields, which would clutter a slice's arguments."""
+    present = ((name, value) for name, value in fields.items() if value is not None)
+    return {name: _as_sent(value) if isinstance(value, dict) else value for name, value in present}
+
+
 class EventSelection:
     """Keeps the latest revision of each event on disk, and gives those that overlap the window."""
 
@@ -84,7 +90,7 @@ class EventSelection:
 
     def add_events(self, source: str, kafka: KafkaOptions) -> None:
         for event in read(source, kafka=kafka):
-            self._add(msgspec.to_builtins(event))
+            self._add(_as_sent(msgspec.to_builtins(event)))
 
     def add_captures(self, locations: Sequence[Location], *, analyze: bool | None) -> list[str]:
         """Returns a line for each that could not be read. With None, they are analyzed if that costs little more."""
@@ -135,9 +141,11 @@ class EventSelection:
             raise CommandError("the source has no event that can be drawn")
         begin, end = self._window.bounds(origin)
         self._bounds = {"begin": begin, "end": end}
-        [(number,)] = self._database.execute(f"SELECT count(*) FROM events WHERE {_INSIDE}", self._bounds)
+        query = f"SELECT count(*), count(*) FILTER (WHERE first < :begin AND last = {_FOR_EVER}) FROM events"
+        [(number, still_open)] = self._database.execute(f"{query} WHERE {_INSIDE}", self._bounds)
         extent = f"the source covers {(latest - origin) / 1e9:.6f} s from {origin}"
-        if not number:
+        # An open finding lasts for ever, and so is even in a window that lies past the source's end.
+        if not number or (number == still_open and begin > latest):
             raise CommandError(f"no event is in the window; {extent}")
         if number > MOST_EVENTS:
             limit = f"the window has {number:,} events, and a trace may have {MOST_EVENTS:,}"
