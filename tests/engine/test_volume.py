@@ -16,7 +16,7 @@ from support.shared import CORPUS, needs_shared
 from support.tangles import START, arrive, write_tangle
 
 BULK = ("task", "run", "api")
-OTHERS = ("hccl_op", "hccl_run", "fusion_op", "capture", "step", "finding")
+OTHERS = ("hccl_op", "hccl_run", "fusion_op", "capture", "step", "summary", "finding")
 TYPES = ("task", "run", *OTHERS)
 
 

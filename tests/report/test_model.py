@@ -235,3 +235,16 @@ def test_a_late_slowdown_is_said_though_the_median_hides_it(late, is_said):
 def test_only_all_of_the_time_is_100_percent():
     line = build_report([summary(0, steps=0, compute=1, idle=10**6, exposed_communication_ns=0)])["headlines"][0]
     assert line.endswith(">99% idle and <0.1% computing.")
+
+
+@pytest.mark.parametrize(
+    ("usual_idle", "ending"),
+    [
+        (100, "That comes from a few long pauses, and not from its typical step."),
+        (1000, "Mend idle_device."),
+    ],
+)
+def test_a_device_that_is_idle_only_in_pauses_gets_no_advice_on_launching(usual_idle, ending):
+    events = [summary(0, step, idle=90_000 if step == 7 else usual_idle) for step in range(17)]
+    report = build_report([*events, finding(0, "idle_device", idle_ns=9, observed_ns=10)])
+    assert report["headlines"][0] == f"Some idle_device. {ending}"

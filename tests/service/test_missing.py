@@ -96,7 +96,7 @@ def test_a_loss_is_retracted_when_the_capture_comes_back(tmp_path, how, workers,
         assert not tombstones(daemon)
         daemon.stop()
         daemon.start().advance(13)
-        assert len([name for name in retractions(daemon) if "-step-" not in name]) == 2
+        assert len([name for name in retractions(daemon) if "-step-" not in name and "-summary-" not in name]) == 2
 
 
 @pytest.mark.parametrize("how", ["same inodes", "new inodes", "deleted"])

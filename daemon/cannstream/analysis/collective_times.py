@@ -34,7 +34,7 @@ class CollectiveTimes(Analyzer):
 
     needs: ClassVar = {
         "hccl_op": ("time_ns", "end_ns", "thread_id", "seq"),
-        "run": ("time_ns", "duration_ns", "task_time_ns", "task_thread", "hccl"),
+        "run": ("time_ns", "duration_ns", "task_time_ns", "task_thread", "call_begin_ns", "hccl"),
     }
     emits, feed = "hccl_run", "device"
     _state: _TimesState
@@ -71,7 +71,7 @@ class CollectiveTimes(Analyzer):
         submitted, threads = table.measures["task_time_ns"], table.measures["task_thread"]
         launches = np.full(len(table), -1)
         # A helper stream starts to wait as soon as it is free, which can be long before the collective begins.
-        submitted = submitted * table.details["hccl"].mapped(is_on_main_stream)
+        submitted = submitted * (table.details["hccl"].mapped(is_on_main_stream) | _lost_their_spans(table))
         for thread in np.unique(pending[_THREAD]).tolist():
             own = np.flatnonzero(pending[_THREAD] == thread)
             # Before the first launch, the index is -1 and finds the 0, which no task's time is below.
@@ -109,3 +109,11 @@ class CollectiveTimes(Analyzer):
             fields = times | {"group": self._state.groups[group], "seq": seq, "device_id": device}
             outputs.append(AnalyzerOutput("hccl_run", f"hccl-run-{thread:x}-{launch:x}", fields))
         return outputs
+
+
+def _lost_their_spans(runs: Table) -> NDArray[np.bool_]:
+    """Which runs of collectives may have been on either stream, since the storage limit has deleted what tells."""
+    is_bare_notify = runs.templates.mapped(
+        lambda run: run.fields.get("kind") == "host" and "NOTIFY" in run.fields.get("task_type", "")
+    )
+    return np.asarray(is_bare_notify | (runs.measures["call_begin_ns"] == 0))

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import filterfalse
 from statistics import median_low
 
+from cannstream.analysis.idle import CLEAR_SHARE
 from cannstream.events.roles import UNKNOWN
 from cannstream.events.table import Fields
 from cannstream.events.text import counted
@@ -158,7 +159,9 @@ def _findings(report: Fields, findings: Iterable[Fields]) -> Iterator[str]:
             sentences.append(f"The same goes for {_listed(others)}.")
         elif len(groups := {case["group"] for case in cases if "group" in case}) > 1 and not first["ranks"]:
             sentences.append(f"The same goes for {counted(len(groups) - 1, 'other group')}.")
-        if isinstance(calls := first["evidence"].get("host_calls_ns"), dict):
+        if is_pause := _is_of_pauses(first, captures.get(_capture_id(first))):
+            sentences.append("That comes from a few long pauses, and not from its typical step.")
+        elif isinstance(calls := first["evidence"].get("host_calls_ns"), dict):
             longest = [f"{name} ({duration(ns)})" for name, ns in calls.items() if isinstance(ns, int)][:3]
             sentences += [f"The longest calls in the gaps were {_listed(longest)}."] if longest else []
         having = set(map(_capture_id, cases))
@@ -166,9 +169,16 @@ def _findings(report: Fields, findings: Iterable[Fields]) -> Iterator[str]:
             sentences += _where(affected, sizes[job])
         elif len(cases) > 1 and not others:
             sentences.append(f"There {'is' if len(cases) == 2 else 'are'} {len(cases) - 1:,} more of this kind.")
-        if not is_cleared and first.get("advice"):
+        if not (is_cleared or is_pause) and first.get("advice"):
             sentences.append(first["advice"])
         yield _of_job(report, job, " ".join(sentences))
+
+
+def _is_of_pauses(finding: Fields, capture: Fields | None) -> bool:
+    """Whether a device that was found idle is busy in a typical step."""
+    if finding["rule"] != "idle_device" or not (capture and capture["step"] and capture["pauses"]["count"]):
+        return False
+    return bool(capture["step"]["idle_ns"] < CLEAR_SHARE * whole_ns(capture["step"]))
 
 
 def _where(captures: Sequence[Fields], of: int) -> Iterator[str]:
