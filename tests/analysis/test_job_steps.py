@@ -10,7 +10,8 @@ from msgspec import msgpack
 
 from cannstream.analysis.analyzer import CaptureFacts
 from cannstream.analysis.steps import Steps
-from cannstream.events.table import Choice, EventTemplate
+from cannstream.events.choice import Choice
+from cannstream.events.table import EventTemplate
 
 US, MS, S = 10**3, 10**6, 10**9
 GRAPH, MODEL = "graph", "model"

@@ -7,8 +7,9 @@ import numpy as np
 import orjson
 import pytest
 
+from cannstream.events.choice import Choice
 from cannstream.events.encoding import Encoder
-from cannstream.events.table import KEY, Choice, EventTemplate, SharedValue, Slot, Table
+from cannstream.events.table import KEY, EventTemplate, SharedValue, Slot, Table
 
 RANGES = [(7, 8), (-3, 9), (0, 60_000), (-(10**6), 10**6), (10**18, 2 * 10**18)]
 

@@ -3,8 +3,9 @@ import orjson
 import pytest
 
 from cannstream.events import encoding
+from cannstream.events.choice import Choice
 from cannstream.events.encoding import Encoder
-from cannstream.events.table import KEY, Choice, EventTemplate, SharedValue, Slot, Table
+from cannstream.events.table import KEY, EventTemplate, SharedValue, Slot, Table
 
 NAMES = ["plain", 'two\nlines, "quoted"\r', "\0,]\u2028"]
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cannstream.analysis.heartbeat import Heartbeat
-from cannstream.events.table import Choice, EventTemplate, Table
+from cannstream.events.choice import Choice
+from cannstream.events.table import EventTemplate, Table
 
 SECOND = 10**9
 START = 1_790_000_000 * SECOND

@@ -3,8 +3,9 @@
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
+from cannstream.events.choice import Choice
 from cannstream.events.roles import Role
-from cannstream.events.table import KEY, Choice, EventTemplate, SharedValue, Slot, Table
+from cannstream.events.table import KEY, EventTemplate, SharedValue, Slot, Table
 
 
 def samples(scrape):

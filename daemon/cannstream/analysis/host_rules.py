@@ -17,7 +17,9 @@ from cannstream.analysis import rules
 from cannstream.analysis.analyzer import PERIOD_NS, Analyzer, AnalyzerOutput, by_period
 from cannstream.analysis.rules import Count, Key
 from cannstream.analysis.tracker import FindingTracker
-from cannstream.events.table import Choice, Ints, Table
+from cannstream.events.choice import Choice
+from cannstream.events.roles import is_communication
+from cannstream.events.table import EventTemplate, Ints, Table
 
 MAX_KEYS = 512
 MAX_FINDINGS_OF_A_RULE = 10
@@ -72,7 +74,7 @@ class HostRules(Analyzer):
         state = self._state
         state.first_ns, state.last_ns = state.first_ns or int(times[0]), max(state.last_ns, int(times[-1]))
         self._add(templates.classified(rules.classify_task), times)
-        if len(rows := np.flatnonzero(templates.mapped(lambda template: "hccl" in template.fields))):
+        if len(rows := templates.mapped(is_communication).nonzero()[0]):
             self._add(table.shared("hccl")[rows].classified(rules.classify_transfer), times[rows])
 
     def _add(self, column: Choice[rules.Classes], times: Ints, ns: Ints | None = None) -> None:
@@ -80,10 +82,9 @@ class HostRules(Analyzer):
         firsts = np.empty_like(rows)
         firsts[column.index[::-1]] = times[::-1]
         lengths = rows if ns is None else np.bincount(column.index, ns).astype(np.int64)
-        for classes, number, first_ns, length in zip(
-            column.values, rows.tolist(), firsts.tolist(), lengths.tolist(), strict=True
-        ):
-            for name, key in classes:
+        (used,) = rows.nonzero()
+        for at, number, first_ns, length in np.array([used, rows[used], firsts[used], lengths[used]]).T.tolist():
+            for name, key in column.values[at]:
                 counts = state.counts.setdefault(name, {})
                 count = counts.get(key) or counts.setdefault(key, Count(first_ns))
                 count.number += number
@@ -117,4 +118,8 @@ def _times(table: Table) -> Ints:
 
 def _acl_calls(calls: Table | None) -> Table | None:
     """Whether other levels are there depends on `--types`, and a violation must not."""
-    return calls and calls.where(calls.templates.mapped(lambda template: template.fields["level"] == "acl"))
+    return calls and calls.where(calls.templates.mapped(_is_acl_call))
+
+
+def _is_acl_call(call: EventTemplate) -> bool:
+    return bool(call.fields["level"] == "acl")

@@ -92,17 +92,16 @@ class Steps(Analyzer):
     def host_events(self, tables: Mapping[str, Table]) -> Iterator[AnalyzerOutput]:
         if not (tasks := tables.get("task")):
             return
-        templates, times = tasks.templates.compact(), tasks.numbers("time_ns")
-        template_flags, hashes, models = np.array([_traits(template) for template in templates.values], np.int64).T
-        flags = template_flags[templates.index]
-        launches = np.flatnonzero(flags & _LAUNCH)
-        hashes = hashes[templates.index[launches]]
+        times = tasks.numbers("time_ns")
+        flags, hashes, models = tasks.templates.mapped(_traits, np.int64).T
+        (launches,) = (flags & _LAUNCH != 0).nonzero()
+        hashes = hashes[launches]
         if len(named := (hashes == _BY_NAME).nonzero()[0]):
             hashes[named] = tasks.shared("op_name")[launches[named]].mapped(lambda name: _hash(name.value), int)
         operators, launch_times = hashes.astype(np.uint8).tobytes(), times[launches]
         done = 0
-        if template_flags.max() > _LAUNCH:
-            for row, model, request in _signals(tasks, flags, models[templates.index]):
+        if flags.max() > _LAUNCH:
+            for row, model, request in _signals(tasks, flags, models):
                 before = int(launches.searchsorted(row))
                 yield from self._launched(operators[done:before], launch_times[done:before])
                 done, now = before, int(times[row])

@@ -9,8 +9,9 @@ import numpy as np
 import orjson
 from msgspec import Struct
 
+from cannstream.events.choice import Choice, paired
 from cannstream.events.roles import UNKNOWN, Role, operator_type, with_names
-from cannstream.events.table import Choice, EventTemplate, Fields, Ints, SharedValue, Table, memoized, paired
+from cannstream.events.table import EventTemplate, Fields, Ints, SharedValue, Table, memoized
 from cannstream.events.types import BOUNDS, OTHER
 
 # With the common fields, an event stays under 8 kB.
@@ -84,9 +85,7 @@ class Totals(Struct):
         pairs = paired(runs.details["task"][main_rows].classified(_name), parts[main_rows])
         for (name, part), *figures in _summed(pairs, previous_ends == 0, np.maximum(added, 0)):
             self._add("collectives", (name, part.group, part.rank, part.rank_size), *figures[1:])
-        plain = np.flatnonzero(
-            ~self._add_rdma(parts, begins, begins + lengths) & parts.mapped(lambda part: part.action)
-        )
+        plain = np.flatnonzero(~self._add_rdma(parts, begins, begins + lengths) & parts.mapped(_has_action))
         for part, count, total_ns in _summed(parts[plain], lengths[plain]):
             if part.action == "copy":
                 self._add("links", (part.link, part.group, part.peer), count, total_ns, count * part.bytes)
@@ -108,7 +107,7 @@ class Totals(Struct):
     def _add_kernels(self, kernels: Table) -> None:
         tasks, lengths = kernels.details["task"], kernels.numbers("duration_ns")
         names = with_names(tasks.classified(_name), kernels.details, _short)
-        bounds = kernels.templates.classified(lambda template: template.fields.get("bound"))
+        bounds = kernels.templates.classified(_bound)
         for (name, bound), count, total_ns in _summed(paired(names, bounds), lengths):
             self._add("operators", (name,), count, total_ns, *(total_ns * (bound == each) for each in BOUNDS))
         shapes = paired(tasks.classified(_own_shape), kernels.details["inputs"].classified(_shared_shape))
@@ -118,8 +117,9 @@ class Totals(Struct):
 
     def _add_rdma(self, parts: Choice[_Part], begins: Ints, ends: Ints) -> Any:
         """A send only rings a bell, so a transfer lasts until its plane's next wait ends. Returns the rows used."""
-        used = parts.mapped(lambda part: part.action == "send")
-        planes = {(part.group, part.plane) for part in parts.values if part.action == "send"} | self.sending.keys()
+        used = parts.mapped(_sends)
+        if not (planes := {(part.group, part.plane) for part in parts[used].compact().values} | self.sending.keys()):
+            return used
         rows = np.flatnonzero(parts.mapped(lambda p: p.action in ("send", "wait") and (p.group, p.plane) in planes))
         for row, at, begin, end in zip(
             *(a.tolist() for a in (rows, parts.index[rows], begins[rows], ends[rows])), strict=True
@@ -178,6 +178,18 @@ def _summed(column: Choice[Any], *weights: Any) -> Iterator[tuple[Any, ...]]:
 def _short(text: str) -> str:
     """Two long names that begin alike stay apart."""
     return text if len(text) <= MAX_NAME else f"{text[: MAX_NAME - 9]}…{zlib.crc32(text.encode()):08x}"
+
+
+def _has_action(part: _Part) -> bool:
+    return bool(part.action)
+
+
+def _sends(part: _Part) -> bool:
+    return part.action == "send"
+
+
+def _bound(run: EventTemplate) -> str | None:
+    return run.fields.get("bound")
 
 
 @memoized

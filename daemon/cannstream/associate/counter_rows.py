@@ -16,7 +16,8 @@ import numpy as np
 from cannstream.capture.counter_columns import Columns, op_summary_columns
 from cannstream.capture.metric_sets import CORE, CUBE_CORE, VECTOR_CORE, CoreKind, CounterSetup
 from cannstream.capture.records import Ints
-from cannstream.events.table import Choice, Table
+from cannstream.events.choice import Choice
+from cannstream.events.table import Table
 from cannstream.events.types import RunCounters, RunEvent
 
 

@@ -17,7 +17,8 @@ from cannstream.capture.counters import CUBE_BLOCK, MIX_ON_CUBE, MIX_ON_VECTOR, 
 from cannstream.capture.device_log import streams_and_tasks
 from cannstream.capture.metric_sets import CORE, CUSTOM, EVENTS_AT_ONCE, CounterSetup
 from cannstream.capture.records import LAST_STAMP, Flags, Ints, Records
-from cannstream.events.table import Choice, Column, EventTemplate, Fields, SharedValue, Slot, Table, memoized, present
+from cannstream.events.choice import Choice
+from cannstream.events.table import Column, EventTemplate, Fields, SharedValue, Slot, Table, memoized, present
 from cannstream.events.types import BOUNDS
 
 # The units that move data are all `memory`.

@@ -16,7 +16,8 @@ from cannstream.associate.tensor_lists import tensor_lists
 from cannstream.capture import enums
 from cannstream.capture.records import HCCL, NO_ID, TENSOR_WORDS, TENSORS, TRANSFER, Flags, Ints, Records
 from cannstream.events.arrays import any_of, differs_from_previous
-from cannstream.events.table import Choice, Fields, SharedValue, present
+from cannstream.events.choice import Choice
+from cannstream.events.table import Fields, SharedValue, present
 
 NOTHING = SharedValue(None)
 MAX_CONTEXTS = 32768
@@ -160,5 +161,12 @@ def tensor_columns(placement: Placement, operators: OperatorLookup) -> tuple[Cho
         return list(made), (1 + np.bincount(owners, minlength=len(wanted))).tolist()
 
     sides = operators.cache.tensors.lookup(running[starts + lengths] - running[starts], decode)
-    inputs, outputs = [pair[0] for pair in sides.values], [pair[1] for pair in sides.values]
-    return Choice(inputs, sides.index), Choice(outputs, sides.index)
+    return sides.each(_inputs), sides.each(_outputs)
+
+
+def _inputs(sides: Sides) -> SharedValue:
+    return sides[0]
+
+
+def _outputs(sides: Sides) -> SharedValue:
+    return sides[1]

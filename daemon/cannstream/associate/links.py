@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from cannstream.associate.details import NOTHING
-from cannstream.associate.paths import NONE
+from cannstream.associate.paths import NONE, padded
 from cannstream.capture.records import Flags, Ints, Rows
-from cannstream.events.table import KEY, Choice, EventTemplate, Fields, Slot, Table, memoized, present
+from cannstream.events.choice import Choice, paired
+from cannstream.events.table import KEY, EventTemplate, Fields, Slot, Table, memoized, present
 
 NO_CONTEXT = 0xFFFF
 _NARROW = {"device": np.uint16, "covers_contexts": np.uint8, "thread_id": np.uint32}
@@ -46,10 +47,11 @@ class Tasks:
     @staticmethod
     def join(parts: list["Tasks"]) -> "Tasks":
         """The last row is the one at NONE, which stands for no task."""
+        details = {name: _joined([part.details[name] for part in parts], blank) for name, blank in _BLANKS.items()}
         parts = [*parts, _NO_TASK]
         keys = np.concatenate([part.keys.view(np.uint8) for part in parts]).view(KEY)
         numbers = {name: np.concatenate([part.numbers[name] for part in parts]) for name in _NO_TASK.numbers}
-        return Tasks(keys, numbers, {name: Choice.join([p.details[name] for p in parts]) for name in _NO_TASK.details})
+        return Tasks(keys, numbers, details)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -60,8 +62,15 @@ class Tasks:
 
     def take(self, rows: Ints) -> "Tasks":
         numbers = {name: column[rows] for name, column in self.numbers.items()}
-        details = {name: column[rows].compact() for name, column in self.details.items()}
-        return Tasks(self.keys.take(rows), numbers, details)
+        return Tasks(self.keys.take(rows), numbers, {name: column[rows] for name, column in self.details.items()})
+
+    def compact(self) -> "Tasks":
+        """To be kept for long, with no hold on the values of other tasks."""
+        return Tasks(self.keys, self.numbers, {name: column.compact() for name, column in self.details.items()})
+
+    @cached_property
+    def shape_count(self) -> int:
+        return len(self.details["inputs"].used())
 
     def find(self, wanted: Ints, started: Ints) -> tuple[Ints, Flags]:
         """The row of each run's task or NONE, and whether its track record is here. These are one device's, joined.
@@ -94,8 +103,14 @@ _ZERO = np.zeros(1, np.int64)
 _NO_TASK = Tasks(
     np.zeros(1, KEY),
     dict.fromkeys(("device", "stamp", "covers_contexts", "slot", "thread_id", "begin_ns"), _ZERO),
-    {"task": Choice([NO_TASK], _ZERO)} | dict.fromkeys(_SHARED, Choice([NOTHING], _ZERO)),
+    {},
 )
+_BLANKS: dict[str, object] = {"task": NO_TASK} | dict.fromkeys(_SHARED, NOTHING)
+
+
+def _joined(parts: list[Choice[Any]], blank: object) -> Choice[Any]:
+    column = (Choice.join(parts) if parts else Choice([], _ZERO[:0])).with_first(blank)
+    return Choice(column.values, padded(column.index))
 
 
 def operator_names(task: Fields) -> tuple[str | Slot | None, str | None]:
@@ -112,7 +127,12 @@ def is_graph_task(template: EventTemplate) -> bool:
     return "model_id" in task and task.get("task_type") != "MODEL_EXECUTE" and not is_dynamic
 
 
-def run_template(device: int, task: EventTemplate, *, has_context: bool) -> EventTemplate:
+def run_templates(device: int, tasks: Choice[EventTemplate], has_context: Flags) -> Choice[EventTemplate]:
+    pairs = paired(tasks, Choice([False, True], has_context.view(np.uint8)))
+    return Choice([_of_task(device, task, has_context=has) for task, has in pairs.values], pairs.index)
+
+
+def _of_task(device: int, task: EventTemplate, *, has_context: bool) -> EventTemplate:
     if task is NO_TASK:
         return _run_template({"device_id": device}, has_task=False, has_context=has_context)
     return (_context_run_of if has_context else _run_of)(task)

@@ -19,15 +19,18 @@ from cannstream.capture.enums import CORE_TYPE
 from cannstream.capture.names import Names
 from cannstream.capture.records import BASIC, NODE, SPAN, Flags, Ints
 from cannstream.events.arrays import distinct
+from cannstream.events.choice import Choice, Vocabulary
 from cannstream.events.roles import carries_collective
-from cannstream.events.table import Choice, SharedValue
+from cannstream.events.table import SharedValue
 
+# One for all windows, so that their columns join at no cost.
+_NO_NAMES = Vocabulary([NOTHING])
 _SUBGRAPH_CORES = [number for number, name in CORE_TYPE.items() if name == "FFTS_PLUS"]
 _digest_item, _digest_name = FieldDigest(SPAN, "item"), FieldDigest(BASIC, "name")
 
 
 def no_names(rows: int) -> Choice[SharedValue]:
-    return Choice([NOTHING], np.zeros(rows, np.int64))
+    return Choice(_NO_NAMES, np.zeros(rows, np.int64))
 
 
 def _has_meaning(text: str) -> bool:

@@ -10,12 +10,15 @@ from collections.abc import Callable
 from itertools import compress
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from cannstream.associate.digests import Digests
 from cannstream.associate.rules import Namer
 from cannstream.capture.names import NameKey, Names
 from cannstream.capture.records import Ints
-from cannstream.events.arrays import distinct
-from cannstream.events.table import Choice, EventTemplate, SharedValue
+from cannstream.events.arrays import all_of, distinct
+from cannstream.events.choice import Choice, Vocabulary
+from cannstream.events.table import EventTemplate, SharedValue
 
 T = TypeVar("T")
 # Values, and the weight of each.
@@ -27,54 +30,76 @@ _ENTRY_WEIGHT = 1500
 _MAX_TENSORS = 40_000
 # Each takes Python code and a kilobyte or two, so a window with more is shortened.
 _MAX_NEW = 16384
-_MANY = 256
+_ABSENT = -1
+
+
+class _Generation(Generic[T]):
+    """Holds values with their weights, and finds them by their digests."""
+
+    def __init__(self) -> None:
+        self.values, self.weights, self.weight = Vocabulary[T](), list[int](), 0
+        # In order. The last stands for no value, so that every search ends on an entry.
+        self._digests, self._positions = np.array([2**64 - 1], np.uint64), np.array([_ABSENT])
+
+    def find(self, digests: Digests) -> Ints:
+        at = self._digests.searchsorted(digests)
+        return np.where(self._digests.take(at) == digests, self._positions.take(at), _ABSENT)
+
+    def put_before(self, values: list[T], weights: list[int], positions: list[int]) -> None:
+        values[:0], weights[:0] = map(self.values.__getitem__, positions), map(self.weights.__getitem__, positions)
+
+    def add(self, digests: Digests, values: list[T], weights: list[int]) -> None:
+        order = digests.argsort()
+        at = self._digests.searchsorted(digests[order])
+        self._digests = np.insert(self._digests, at, digests[order])
+        self._positions = np.insert(self._positions, at, order + len(self.values))
+        self.values += values
+        self.weights += weights
+        self.weight += sum(weights)
 
 
 class Cache(Generic[T]):
     """What each digest meant. When the weights pass the capacity, what was not used since the last time is dropped.
 
-    A value that weighs 0 is not kept.
+    A value that weighs 0 is not kept. The windows in between share a vocabulary, unless they have such a value.
     """
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._recent: dict[int, T] = {}
-        self._older: dict[int, T] = {}
-        self._recent_weights: dict[int, int] = {}
-        self._older_weights: dict[int, int] = {}
-        self._weight = 0
+        self._capacity, self._recent, self._older = capacity, _Generation[T](), _Generation[T]()
+
+    def no_rows(self) -> Choice[T]:
+        return Choice(self._recent.values, np.zeros(0, np.int64))
 
     def lookup(self, digests: Digests, make: Callable[[Ints], Weighed[T]]) -> Choice[T]:
         """A value for each row. `make` is given a row for each new digest."""
-        keys, rows, positions = distinct(digests)
-        values: list[Any] = list(map(self._recent.get, keys))
-        if len(keys) > _MANY and not any(values) and self._older.keys().isdisjoint(keys):
-            # In the order of the rows, so that whatever goes through them reads memory in order.
-            order = rows.argsort()
-            rows, positions = rows[order], order.argsort()[positions]
-            values, weights = make(rows)
-            self._keep(digests[rows].tolist(), values, weights)
-        elif None in values:
-            absent = [at for at, value in enumerate(values) if value is None]
-            old = [at for at in absent if keys[at] in self._older]
-            new = [at for at in absent if keys[at] not in self._older]
-            made, weights = make(rows[new])
-            found = [self._older[keys[at]] for at in old] + made
-            for at, value in zip(old + new, found, strict=True):
-                values[at] = value
-            self._keep([keys[at] for at in old + new], found, [self._older_weights[keys[at]] for at in old] + weights)
-        return Choice(values, positions)
+        positions = self._recent.find(digests)
+        if all_of(positions != _ABSENT):
+            return Choice(self._recent.values, positions)
+        _, rows, index = distinct(digests)
+        in_recent, in_older = positions[rows], self._older.find(digests[rows])
+        # The recent first, then the older, then the new. Each in the order of the rows, to read memory in order.
+        sources = (in_recent == _ABSENT) * (1 + (in_older == _ABSENT))
+        order = (sources * len(digests) + rows).argsort()
+        older_from, new_from = sources[order].searchsorted([1, 2]).tolist()
+        values, weights = make(rows[order[new_from:]])
+        fits = sum(weights) <= self._capacity
+        self._older.put_before(values, weights, in_older[order[older_from:new_from]].tolist())
+        self._recent.put_before(values, weights, in_recent[order[:older_from]].tolist())
+        keys, index = digests[rows[order]], order.argsort()[index]
+        if fits:
+            self._keep(keys, values, weights, older_from)
+        if fits and all(weights):
+            return Choice(self._recent.values, self._recent.find(keys)[index])
+        return Choice(Vocabulary(values), index)
 
-    def _keep(self, keys: list[int], values: list[T], weights: list[int]) -> None:
-        weight = sum(weights)
-        if weight > self._capacity:
+    def _keep(self, digests: Digests, values: list[T], weights: list[int], recent_count: int) -> None:
+        """All that one window uses, beginning with what is kept already."""
+        if not any(weights[recent_count:]):
             return
-        if self._weight + weight > self._capacity:
-            self._older, self._older_weights = self._recent, self._recent_weights
-            self._recent, self._recent_weights, self._weight = {}, {}, 0
-        self._recent.update(compress(zip(keys, values, strict=True), weights))
-        self._recent_weights.update(compress(zip(keys, weights, strict=True), weights))
-        self._weight += weight
+        if self._recent.weight + sum(weights[recent_count:]) > self._capacity:
+            self._older, self._recent, recent_count = self._recent, _Generation(), 0
+        digests, values, weights = digests[recent_count:], values[recent_count:], weights[recent_count:]
+        self._recent.add(digests[np.array(weights) > 0], list(compress(values, weights)), list(filter(None, weights)))
 
 
 class OperatorCache:

@@ -5,9 +5,7 @@ of all that decides what it becomes, and the rules run only for digests that the
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 
 import numpy as np
 
@@ -18,12 +16,14 @@ from cannstream.associate.name_columns import TaskNames, no_names, task_names
 from cannstream.associate.operator_cache import OperatorLookup
 from cannstream.associate.paths import NONE, spread_ranges
 from cannstream.associate.placement import Attached, Placed, Placement
+from cannstream.associate.plans import Plan, PlanColumns, planned_tasks
 from cannstream.associate.rules import Namer, SpanKey
 from cannstream.associate.tensor_lists import tensors_in
 from cannstream.associate.view import View, event_keys
 from cannstream.capture.records import NO_ID, RUNTIME, TRACK, TRACK_WITH_LAUNCH, UNAGING, Flags, Ints, Records
-from cannstream.events.arrays import any_of, filled, unique
-from cannstream.events.table import Choice, Column, EventTemplate, Table
+from cannstream.events.arrays import all_of, any_of, filled, unique
+from cannstream.events.choice import Choice
+from cannstream.events.table import Column, Table
 
 MAX_TASKS = 1 << 18
 _TOO_MANY_TASKS = f"Past {MAX_TASKS:,} tasks at one stamp, each track record gave only its first."
@@ -31,18 +31,6 @@ _TOO_MANY_CONTEXTS = f"Contexts past the first {details.MAX_CONTEXTS:,} of one h
 _CONTEXT_POSITIONS = np.arange(55)
 _digest_kernel = FieldDigest(TRACK, "task_type", "kernel")
 _digest_task_type = FieldDigest(TRACK, "task_type")
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Plan:
-    """What every record with one digest becomes."""
-
-    templates: list[EventTemplate]
-    # A row for each task, as `_planned_tasks` gives them.
-    tasks: Ints
-    api_is_node: bool
-    complete: bool
-    weight: int
 
 
 def model_columns(placement: Placement, tasks: Placed, view: View) -> tuple[Ints, Ints]:
@@ -98,20 +86,16 @@ class TaskBuilder:
         self._names: TaskNames | None = None
         if view.names.are_many:
             self._names = task_names(placement, view.names, self._types, operators)
-        self._plans: Choice[Plan] = operators.choose(operators.cache.plans, self._digests(), self._plan)
-        self._api_is_node = np.array([plan.api_is_node for plan in self._plans.values])[self._plans.index]
-        self._plan_lengths = np.array([len(plan.tasks) for plan in self._plans.values])
+        plans: Choice[Plan] = operators.choose(operators.cache.plans, self._digests(), self._plan)
+        self._plans, self._plan_at = PlanColumns.of(plans), plans.index
+        self._api_is_node = self._plans.api_is_node[self._plan_at]
         self._counts = self._task_counts()
 
     def table(self) -> Table:
-        placement, tracks, plans, lengths = self._placement, self._tracks, self._plans, self._plan_lengths
-        record, planned = spread_ranges((lengths.cumsum() - lengths)[plans.index], self._counts)
-        numbers, template_at, contexts, context_ids, named_contexts, covers_contexts, launches, has_hccl = (
-            np.concatenate([plan.tasks for plan in plans.values]).T
-        )
-        template_counts = np.array([len(plan.templates) for plan in plans.values])
-        template_at = template_at + (template_counts.cumsum() - template_counts).repeat(lengths)
-        templates = Choice(list(chain.from_iterable([plan.templates for plan in plans.values])), template_at[planned])
+        placement, tracks, plans = self._placement, self._tracks, self._plans
+        record, planned = spread_ranges(plans.firsts[self._plan_at], self._counts)
+        numbers, template_at, contexts, context_ids, named_contexts, covers_contexts, launches, has_hccl = plans.tasks
+        templates = Choice(plans.templates, template_at[planned])
 
         api, paths = np.where(self._api_is_node, self._tasks.node, self._tasks.parent), placement.paths
         times = self._view.clock.wall_ns(
@@ -238,7 +222,7 @@ class TaskBuilder:
         graph_tensors = tensors_in(track.graph_kernel.tensors) if track.graph_kernel else {}
         tasks = rules.tasks_of(track, self._view.traits, namer, graph_tensors)
         positions = {id(task.template): task.template for task in tasks}
-        rows = _planned_tasks(tasks, list(positions))
+        rows = planned_tasks(tasks, list(positions))
         in_node = rules.api_is_node(track, namer)
         weight = rows.nbytes + len(track.graph_kernel.tensors if track.graph_kernel else b"") * 10
         return Plan(list(positions.values()), rows, in_node, complete, weight)
@@ -285,9 +269,9 @@ class TaskBuilder:
 
     def _task_counts(self) -> Ints:
         window, plans = self._placement.window, self._plans
-        if not all(plan.complete for plan in plans.values):
+        if not all_of(plans.complete) and not all_of(plans.complete[self._plan_at]):
             window.limits["contexts"] = _TOO_MANY_CONTEXTS
-        counts: Ints = self._plan_lengths[plans.index]
+        counts: Ints = plans.lengths[self._plan_at]
         if (running := counts.cumsum())[-1] > MAX_TASKS:
             window.overflow(self._tracks["stamp"], "tasks", _TOO_MANY_TASKS)
             counts[running > MAX_TASKS] = 1
@@ -296,25 +280,13 @@ class TaskBuilder:
     def _hccl_column(self, has_hccl: Ints, record: Ints, contexts: Ints) -> Column:
         (rows,) = has_hccl.nonzero()
         index = np.zeros(len(record), np.int64)
-        if not len(rows):
-            return Choice([details.NOTHING], index)
-        described = self._transfers.describe(self._tasks.hccl[record[rows]], contexts[rows], self._operators)
-        index[rows] = described.index + 1
-        return Choice([details.NOTHING, *described.values], index)
-
-
-def _planned_tasks(tasks: list[rules.Task], template_ids: list[int]) -> Ints:
-    """For each task of one record, all that its row in a table owes to the plan alone."""
-    rows, follows_context = [], False
-    for number, task in enumerate(tasks):
-        fields, context = task.template.fields, task.context
-        has_context = "context_id" in fields
-        template_at, context_id = template_ids.index(id(task.template)), 0 if context == NO_ID else context
-        named_context, covers_contexts = context if has_context else NO_ID, follows_context and not has_context
-        launches, has_hccl = number == 0 and fields["kind"] == "compute", "hccl" in fields
-        rows.append((number, template_at, context, context_id, named_context, covers_contexts, launches, has_hccl))
-        follows_context = has_context
-    return np.array(rows, np.int64)
+        if len(rows):
+            described = self._transfers.describe(self._tasks.hccl[record[rows]], contexts[rows], self._operators)
+        else:
+            described = self._operators.cache.transfers.no_rows()
+        described = described.with_first(details.NOTHING)
+        index[rows] = described.index
+        return Choice(described.values, index)
 
 
 def _digest_attributes(attributes: Records) -> Digests:

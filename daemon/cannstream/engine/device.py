@@ -32,7 +32,7 @@ from cannstream.engine.needed_tasks import NeededTasks
 from cannstream.engine.range_queue import TableRange
 from cannstream.engine.task_lookup import DeviceLog, Published, TaskLookup
 from cannstream.events.roles import roles
-from cannstream.events.table import KEY, Choice, Column, Table
+from cannstream.events.table import KEY, Column, Table
 from cannstream.state.checkpoint import DeviceState
 
 # Counter frequencies are rounded, so a device's clock can drift from the host's by this share.
@@ -340,10 +340,6 @@ class Device:
 
         tasks = tasks.take(rows)
         of_runs = tasks.details["task"]
-        kinds = Choice(list(range(2 * len(of_runs.values))), 2 * of_runs.index + (contexts != NO_ID)).compact()
-        templates = [
-            links.run_template(self.number, of_runs.values[n // 2], has_context=n % 2 > 0) for n in kinds.values
-        ]
         columns: dict[str, Column] = {
             "time_ns": begins,
             "duration_ns": ends - begins,
@@ -362,7 +358,8 @@ class Device:
             "role": roles(of_runs, tasks.details["hccl"], tasks.numbers["covers_contexts"]),
         }
         keys = event_keys(runs.places, runs.last, self.number)
-        table = Table("run", keys, Choice(templates, kinds.index), columns, measures, tasks.details)
+        templates = links.run_templates(self.number, of_runs, contexts != NO_ID)
+        table = Table("run", keys, templates, columns, measures, tasks.details)
         return self._counters.add_to(table, runs, expanded=self._expanded) if self._counters else table
 
     def _batches(self, snapshot: Snapshot, runs: Records, streams: Ints, task_ids: Ints, started: Ints) -> Ints:

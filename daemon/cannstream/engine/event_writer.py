@@ -40,7 +40,7 @@ class Needs:
     strays: bool = False
 
 
-_METRICS_NEED = Needs(frozenset(EVENT_TYPES) - {"api", "fusion_op", "heartbeat"} | {ACL_CALLS})
+_METRICS_NEED = Needs(frozenset(EVENT_TYPES) - {"api", "fusion_op", "heartbeat", "hccl_run"} | {ACL_CALLS})
 
 
 class Observer(Protocol):

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from cannstream.capture.records import Flags, Ints, Rows
-from cannstream.events.table import Choice, Table, memoized
+from cannstream.events.choice import Choice
+from cannstream.events.table import Table, memoized
 
 # At 16 bytes each.
 MAX_REMEMBERED = 250_000

@@ -96,7 +96,7 @@ class TaskLookup:
                 if tasks.stamps[-1] < first or tasks.stamps[0] > last:
                     yield tasks
                 elif len(rows := np.flatnonzero((tasks.stamps < first) | (tasks.stamps > last))):
-                    yield tasks.take(rows)
+                    yield tasks.take(rows).compact()
 
         self._recent = deque(unchanged(self._recent))
         self._recent_weight = sum(map(_weight, self._recent))
@@ -152,7 +152,7 @@ class TaskLookup:
                     own = np.flatnonzero(
                         np.isin(found.numbers["slot"] >> 16, missing) & (found.numbers["device"] == device)
                     )
-                    self._older += [found.take(own)] if len(own) else []
+                    self._older += [found.take(own).compact()] if len(own) else []
                 yield
         tasks = _of_device([*self._older, *recent], device)
         rows, has_record = tasks.find(wanted, started)
@@ -178,7 +178,7 @@ class TaskLookup:
 
 
 def _weight(tasks: Tasks) -> int:
-    return max(len(tasks), _TASKS_FOR_A_SHAPE * len(tasks.details["inputs"].values))
+    return max(len(tasks), _TASKS_FOR_A_SHAPE * tasks.shape_count)
 
 
 def _of_device(parts: list[Tasks], device: int) -> Tasks:

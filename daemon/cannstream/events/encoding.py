@@ -17,9 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cannstream.events.arrays import Flags, distinct, extremes, filled
+from cannstream.events.choice import Choice
 from cannstream.events.formats import ENCODINGS, Cells, Encoding, PackedValue
 from cannstream.events.lines import Lines
-from cannstream.events.table import KEY, VERSION, Choice, EventTemplate, Fields, Ints, SharedValue, Slot, Table
+from cannstream.events.table import KEY, VERSION, EventTemplate, Fields, Ints, SharedValue, Slot, Table
 
 # A part of every event: the same bytes, one of a few, or its own.
 Part = bytes | Choice[bytes] | Cells

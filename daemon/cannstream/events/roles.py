@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cannstream.events.table import Choice, EventTemplate, Ints, SharedValue, Slot, memoized
+from cannstream.events.choice import Choice
+from cannstream.events.table import EventTemplate, Ints, SharedValue, Slot, memoized
 
 UNKNOWN, IN_COLUMN = "unknown", ""
 _WORKING_TYPES = ("KERNEL", "MEMCPY", "REDUCE", "FFTS", "RDMA")
@@ -32,13 +33,21 @@ class Role(IntEnum):
 def roles(tasks: Choice[EventTemplate], hccl: Choice[SharedValue], covers_contexts: Ints) -> Ints:
     """The role of each run, given its task."""
     each: Ints = tasks.mapped(_role, int)
-    each[hccl.mapped(lambda part: bool(part.value) and part.value.get("name") == "Notify_Wait")] = Role.PEER_WAIT
+    each[hccl.mapped(_waits_for_peer)] = Role.PEER_WAIT
     each[covers_contexts != 0] = Role.PLACEHOLDER
     return each
 
 
+def _waits_for_peer(hccl: SharedValue) -> bool:
+    return bool(hccl.value) and hccl.value.get("name") == "Notify_Wait"
+
+
 def is_work(roles: Ints) -> NDArray[np.bool_]:
     return np.asarray((roles >= int(Role.KERNEL)) & (roles != int(Role.PEER_WAIT)))
+
+
+def is_communication(task: EventTemplate) -> bool:
+    return "hccl" in task.fields
 
 
 def is_on_main_stream(hccl: SharedValue) -> bool:

@@ -4,17 +4,17 @@ A job repeats the same operators, so most of an event is the same as in thousand
 `EventTemplate`, built and encoded once. What differs between events is a `Slot` in it, filled from a column.
 """
 
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, chain, compress, count
 from operator import attrgetter
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 from weakref import ref
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cannstream.events.arrays import all_of
+from cannstream.events.choice import Choice
 
 VERSION = 1
 EVENT_TYPES = (
@@ -37,7 +37,6 @@ Ints = NDArray[np.int64]
 Fields = dict[str, Any]
 T = TypeVar("T")
 Shared = TypeVar("Shared", "EventTemplate", "SharedValue")
-Class = TypeVar("Class", bound=Hashable)
 
 # What an id is made of, after its capture and type. A record never changes, so neither does its key.
 # It holds the record's place, the low bits of its stamp, and the task's number among that record's tasks.
@@ -82,65 +81,6 @@ def memoized(function: Callable[[Shared], T]) -> Callable[[Shared], T]:
             return results.setdefault(ref(shared, forget), function(shared))
 
     return result_for
-
-
-@dataclass(frozen=True, slots=True)
-class Choice(Generic[T]):
-    """A column of few distinct values: row `i` holds `values[index[i]]`. Some values may be unused."""
-
-    values: list[T]
-    index: Ints
-
-    def __getitem__(self, rows: Any) -> "Choice[T]":
-        return Choice(self.values, self.index[rows])
-
-    def compact(self) -> "Choice[T]":
-        """The same column, with no unused values."""
-        in_use = np.zeros(len(self.values), bool)
-        in_use[self.index] = True
-        if all_of(in_use):
-            return self
-        return Choice(list(compress(self.values, in_use.tolist())), (in_use.cumsum() - 1)[self.index])
-
-    def totals(self, weights: Ints | None = None) -> Iterator[tuple[T, float]]:
-        """Each value in use, with its number of rows or the sum of its rows' weights."""
-        counts = np.bincount(self.index, minlength=len(self.values))
-        sums = counts if weights is None else np.bincount(self.index, weights, len(self.values))
-        return compress(zip(self.values, sums.tolist(), strict=True), counts.tolist())
-
-    def mapped(self, function: Callable[[T], Any], dtype: type = bool) -> NDArray[Any]:
-        """What `function` gives for each row's value."""
-        column = self.compact()
-        return np.array(list(map(function, column.values)), dtype)[column.index]
-
-    def classified(self, classify: Callable[[T], Class]) -> "Choice[Class]":
-        """Each row's class. A job has thousands of values but few classes."""
-        column = self.compact()
-        return _distinct(list(map(classify, column.values)), column.index)
-
-    @staticmethod
-    def join(parts: "Sequence[Choice[Class]]") -> "Choice[Class]":
-        offsets = accumulate((len(part.values) for part in parts), initial=0)
-        index = np.concatenate([part.index + offset for part, offset in zip(parts, offsets, strict=False)])
-        return _distinct(list(chain.from_iterable(part.values for part in parts)), index)
-
-
-def _distinct(values: list[Class], index: Ints) -> Choice[Class]:
-    places = dict(zip(dict.fromkeys(values), count(), strict=False))
-    return Choice(list(places), np.fromiter(map(places.__getitem__, values), np.int64, len(values))[index])
-
-
-def paired(left: Choice[Any], right: Choice[Any]) -> Choice[tuple[Any, Any]]:
-    """Each row's two values."""
-    pairs, room = left.index * len(right.values) + right.index, len(left.values) * len(right.values)
-    if room <= 4 * len(pairs):
-        # Counting costs far less than sorting.
-        in_use = np.bincount(pairs, minlength=room) > 0
-        numbers, index = np.flatnonzero(in_use), (np.cumsum(in_use) - 1)[pairs]
-    else:
-        numbers, index = np.unique(pairs, return_inverse=True)
-    values = [(left.values[n // len(right.values)], right.values[n % len(right.values)]) for n in numbers.tolist()]
-    return Choice(values, index)
 
 
 # Numbers, shared values, or the keys of task events, which stand for their ids.

@@ -7,8 +7,9 @@ from itertools import accumulate
 
 import numpy as np
 
-from cannstream.events.roles import IN_COLUMN, UNKNOWN, is_work, operator_type
-from cannstream.events.table import Choice, EventTemplate, Fields, SharedValue, Table, memoized
+from cannstream.events.choice import Choice
+from cannstream.events.roles import IN_COLUMN, UNKNOWN, is_communication, is_work, operator_type
+from cannstream.events.table import EventTemplate, Fields, SharedValue, Table, memoized
 from cannstream.events.types import OTHER
 from cannstream.metrics import catalog
 from cannstream.metrics.catalog import Spec
@@ -25,8 +26,8 @@ _MAX_WAITING_TABLES = 16
 _STEP_PARTS = {"compute": "compute_ns", "communication": "exposed_communication_ns", "idle": "idle_ns"}
 
 Key = tuple[str, ...]
-# What the metrics tell apart in tasks: device, kind, task type, a kernel's operator type, and whether it has `hccl`.
-TaskClass = tuple[int | str, str, str, str | None, bool]
+# What the metrics tell apart in tasks: device, kind, task type, and a kernel's operator type.
+TaskClass = tuple[int | str, str, str, str | None]
 
 
 def label_value(text: str) -> str:
@@ -69,7 +70,7 @@ def synchronizes(call: str) -> bool:
 def _task_class(template: EventTemplate) -> TaskClass:
     fields = template.fields
     op_type = fields["compute"].get("op_type", UNKNOWN) if "compute" in fields else None
-    return fields.get("device_id", UNKNOWN), fields["kind"], fields.get("task_type", UNKNOWN), op_type, "hccl" in fields
+    return fields.get("device_id", UNKNOWN), fields["kind"], fields.get("task_type", UNKNOWN), op_type
 
 
 @memoized
@@ -159,29 +160,26 @@ class Workload:
             count[event_type](Table.join(tables))
 
     def _count_tasks(self, table: Table) -> None:
-        classes = table.templates.classified(_task_class)
-        totals = map(classes.totals, (None, table.measures["launches"], table.measures["launch_ns"]))
-        for (task_class, tasks), (_, launches), (_, launch_ns) in zip(*totals, strict=True):
-            device, kind, task_type, op_type, _ = task_class
+        classes, measures = table.templates.classified(_task_class), table.measures
+        for task_class, tasks, launches, launch_ns in classes.totals(measures["launches"], measures["launch_ns"]):
+            device, kind, task_type, op_type = task_class
             self._tasks.add((str(device), kind, task_type), tasks)
             if op_type is not None and (launches or launch_ns):
                 self._launches.add((op_type,), launches, launch_ns / NS_PER_SECOND)
-        has_hccl = np.array([task_class[-1] for task_class in classes.values])
-        if has_hccl.any():
-            self._count_transfers(table.shared("hccl")[has_hccl[classes.index]])
+        self._count_transfers(table.shared("hccl")[table.templates.mapped(is_communication).nonzero()[0]])
 
     def _count_runs(self, table: Table) -> None:
         device, rows = str(table.templates.values[0].fields["device_id"]), is_work(table.measures["role"])
         tasks, lengths = table.details["task"][rows], np.maximum(table.numbers("duration_ns")[rows], 0)
         by_name = False
-        for task, ns in tasks.totals(lengths):
+        for task, _, ns in tasks.totals(lengths):
             if (op_type := operator_type(task)) == IN_COLUMN:
                 by_name = True
             else:
                 self._runs.add((device, task.fields.get("kind", UNKNOWN), op_type), ns / NS_PER_SECOND)
         if by_name:
             named = tasks.mapped(lambda task: operator_type(task) == IN_COLUMN)
-            for name, ns in table.details["op_name"][rows][named].totals(lengths[named]):
+            for name, _, ns in table.details["op_name"][rows][named].totals(lengths[named]):
                 self._runs.add((device, "compute", name.value), ns / NS_PER_SECOND)
 
     def _count_transfers(self, steps: Choice[SharedValue]) -> None:
@@ -198,8 +196,7 @@ class Workload:
     def _count_calls(self, table: Table) -> None:
         # A damaged span can end before it begins, and a counter may not fall.
         lengths = np.maximum(table.numbers("end_ns") - table.numbers("time_ns"), 0)
-        templates = table.templates
-        for (template, calls), (_, length_ns) in zip(templates.totals(), templates.totals(lengths), strict=True):
+        for template, calls, length_ns in table.templates.totals(lengths):
             if template.fields["level"] == "acl":
                 call = template.fields.get("name", UNKNOWN)
                 self._calls.add((call, "true" if synchronizes(call) else "false"), calls, length_ns / NS_PER_SECOND)

@@ -56,7 +56,7 @@ class HostCounter:
         elif table.type == "api":
             names = table.templates.classified(lambda template: _call_name(template.fields))
             lengths = np.maximum(table.numbers("end_ns") - table.numbers("time_ns"), 0)
-            for (call, count), (_, total_ns) in zip(names.totals(), names.totals(lengths), strict=True):
+            for call, count, total_ns in names.totals(lengths):
                 if call is not None:
                     self.calls[call] += int(count)
                     self.calls_ns[call] += int(total_ns)

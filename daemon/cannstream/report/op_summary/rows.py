@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cannstream.capture.records import NO_ID
-from cannstream.events.table import Choice, Fields, Ints, paired
+from cannstream.events.choice import Choice, paired
+from cannstream.events.table import Fields, Ints
 from cannstream.report.op_summary.clock import PYTHON_EXPORTED_PLATFORMS, read_clocks
 from cannstream.report.op_summary.counters import NA, CounterCells
 from cannstream.report.tables.collectives import Executions

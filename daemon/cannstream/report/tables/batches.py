@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cannstream.events.table import Choice
+from cannstream.events.choice import Choice
 from cannstream.kafka.connection import KafkaOptions
 from cannstream.report.tables.collectives import Executions
 from cannstream.report.tables.columns import TABLES, Cells, columns_of

@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cannstream.associate.links import is_graph_task
+from cannstream.events.choice import Choice
 from cannstream.events.roles import operator_of
-from cannstream.events.table import Choice, EventTemplate, Fields, present
+from cannstream.events.table import EventTemplate, Fields, present
 from cannstream.report.tables.input import Capture
 from cannstream.report.tables.rows import Batch, Numbers, Rows, each
 

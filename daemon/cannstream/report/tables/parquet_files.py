@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cannstream.events.table import Choice
+from cannstream.events.choice import Choice
 from cannstream.report.tables.batches import Part
 from cannstream.report.tables.columns import Cells
 from cannstream.report.tables.rows import Numbers

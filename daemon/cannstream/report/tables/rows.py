@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cannstream.capture.counter_columns import Columns
+from cannstream.events.choice import Choice
 from cannstream.events.encoding import ID_LETTERS
-from cannstream.events.table import Choice, Column, Fields, Ints, Slot, Table
+from cannstream.events.table import Column, Fields, Ints, Slot, Table
 
 T = TypeVar("T")
 _NO_FIELDS: Fields = {}
