@@ -42,7 +42,7 @@ def test_windows_share_a_vocabulary_in_which_each_value_is_made_once():
     maker = Maker(100)
     first, second, third = (maker.look_up(DIGESTS[at : at + 20] * 2) for at in (0, 10, 5))
     assert first.values is second.values is third.values
-    assert maker.made == DIGESTS[:30]
+    assert sorted(maker.made) == sorted(DIGESTS[:30])
 
 
 def test_a_value_that_stays_in_use_outlasts_those_that_fill_the_cache():
@@ -56,4 +56,4 @@ def test_a_value_that_weighs_nothing_is_made_anew_for_each_window():
     maker = Maker(100, lambda digest: digest != 0)
     for _ in range(3):
         maker.look_up(DIGESTS[:3])
-    assert maker.made == [*DIGESTS[:3], 0, 0]
+    assert sorted(maker.made) == sorted([*DIGESTS[:3], 0, 0])

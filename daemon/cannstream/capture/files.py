@@ -132,6 +132,11 @@ class CaptureFiles:
         for follower in self._followers.values():
             follower.drop_caches()
 
+    def trim_caches(self, sent_until: int) -> None:
+        """Let go of most of them, while other captures have their turns."""
+        for stream in self.streams.values():
+            stream.trim_fresh(sent_until)
+
     @property
     def is_waiting(self) -> bool:
         """Whether a stream is held up, waiting for bytes that should be there."""

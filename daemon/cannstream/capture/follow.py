@@ -23,7 +23,6 @@ HOLE_WAIT_SECONDS = 2.0
 MAX_OPEN_EDGES = 1024
 # Older holes are no longer watched for data that comes late.
 _MAX_HOLES = 64
-_SELDOM_SECONDS = 0.75
 # The last block is decoded again each time it grows, so it is closed early.
 _TAIL_BYTES = 64 << 10
 _ZEROS = bytes(32)
@@ -63,7 +62,7 @@ class Follower:
         self.losses: list[Loss] = []
         self._version: Version | None = None
         self._now = 0.0
-        self._finished = self._has_caught_up = self._is_seldom_read = False
+        self._finished = self._has_caught_up = False
         self._reported_rest = 0
         # Those of the block at the cursor, while the capture is busy. To compare them is quicker than a checksum.
         self._tail_bytes = _NO_BYTES
@@ -86,7 +85,6 @@ class Follower:
 
         `marked` has the slices with a marker, or is None if the folder has changed since it was listed.
         """
-        self._is_seldom_read = self._has_caught_up and now - self._now > _SELDOM_SECONDS
         self._now, self._finished = now, finished
         while True:
             number = self.stream.slice_of(self.cursor.tail)
@@ -213,7 +211,7 @@ class Follower:
         if len(whole):
             block = block_of(whole, self.cursor.tail, size)
             self.stream.index.put(block, carried)
-            self.stream.keep(block, whole, is_live=self._has_caught_up, is_seldom_read=self._is_seldom_read)
+            self.stream.keep(block, whole, is_live=self._has_caught_up)
             self.last_stamp = max(self.last_stamp_before, block.last_stamp)
 
     def _start_block(self, place: int) -> None:

@@ -114,6 +114,11 @@ class HeldFolder(Folder):
         return super().plain_file_status(name) or self._held_status(name)
 
     def read(self, name: str, size: int, offset: int = 0) -> bytes:
+        # To open a file safely takes five calls, and to see that it is the one that is open takes one.
+        if (held := self.held.get(name)) and (named := super().plain_file_status(name)):
+            with self._budget.lock:
+                if self.held.get(name) is held and os.path.samestat(named, held.status):
+                    return os.pread(held.descriptor, size, offset)
         try:
             return super().read(name, size, offset)
         except FileNotFoundError:

@@ -12,14 +12,13 @@ from cannstream.capture.index import Block, Extents, Index
 from cannstream.capture.losses import Rewritten, SliceGone
 from cannstream.capture.records import KINDS, LAST_PLACE, LAST_STAMP, OFFSET_MASK, SLICE_SHIFT, SPAN, UNAGING, Records
 
-BLOCK_BYTES = 4 * MAX_RECORD_BYTES
+BLOCK_BYTES = 8 * MAX_RECORD_BYTES
 MAX_SLICE_BYTES = 1 << 30
 _RUN_BYTES = 4 << 20
-_FRESH_BLOCKS = 8
-# Polls that are far apart bring megabytes, which every capture of a node would hold at the same time.
-_SELDOM_READ_BLOCKS = 2
-# A device's log comes whole slices at a time, and pairing it again is costly.
-_FRESH_LOG_BLOCKS = 32
+# A stream keeps this many blocks, which hold a second of a busy job or some slices of a device's log.
+_FRESH_BLOCKS = 16
+# Between a capture's turns its streams keep this many bytes at most, and of them this many once they are sent.
+_RESTING_BYTES, _SENT_BYTES = 2 << 20, 384 << 10
 _DEVICE_KINDS = {kind.tag: kind for kind in (DEVICE_LOG, COUNTERS, CLOCK_RATES)}
 _DEVICE_DECODERS = {DEVICE_LOG.tag: decode_edges, COUNTERS.tag: decode_counters, CLOCK_RATES.tag: decode_clock_rates}
 
@@ -119,12 +118,9 @@ class Stream:
                 return blocks
             self._index_again(coarse)
 
-    def keep(self, block: Block, records: Records, *, is_live: bool, is_seldom_read: bool) -> None:
+    def keep(self, block: Block, records: Records, *, is_live: bool) -> None:
         self.fresh.pop(block.start, None)
-        most = (
-            _FRESH_LOG_BLOCKS if self.kind is DEVICE_LOG else _SELDOM_READ_BLOCKS if is_seldom_read else _FRESH_BLOCKS
-        )
-        while len(self.fresh) >= most:
+        while len(self.fresh) >= _FRESH_BLOCKS:
             del self.fresh[next(iter(self.fresh))]
         # In a backlog, reading full blocks again costs little beside the rest.
         if is_live or block.size < BLOCK_BYTES * 3 // 4:
@@ -133,6 +129,18 @@ class Stream:
     def drop_fresh(self, end: int) -> None:
         """The records before this place are not likely to be asked for again."""
         self.fresh = {start: kept for start, kept in self.fresh.items() if kept[1] > end}
+
+    def trim_fresh(self, sent_until: int) -> None:
+        """Keep only the newest records, and few of those up to this stamp."""
+        size, starts = 0, list(self.fresh)
+        while starts:
+            records, end = self.fresh[starts[-1]]
+            size += end - starts[-1]
+            if size > (_RESTING_BYTES if records.bounds()[1] >= sent_until else _SENT_BYTES):
+                break
+            starts.pop()
+        for start in starts:
+            del self.fresh[start]
 
     def forget(self, start: int, end: int) -> None:
         """Take deleted slices out of the index."""

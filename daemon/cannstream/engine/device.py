@@ -223,6 +223,8 @@ class Device:
         self.sent, self._seen = end, max(self._seen, end)
         self._note_needed_tasks(table, end, published.snapshot)
         self.files.streams[self._stream_name].drop_fresh(end)
+        if self._counters:
+            self._counters.files.trim_caches(0)
         self._seen_until = max(self._seen_until, int(runs.last[is_sound].max(initial=0)))
         self._on_sent(self.number, TableRange(start, end, {"run": table.where(is_sound)}))
         return True

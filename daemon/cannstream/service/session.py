@@ -38,6 +38,8 @@ _FAIR_STAY_SECONDS = 10.0
 # After this, runs no longer wait for the host to pass their time.
 _HOST_QUIET_SECONDS = 0.5
 _TURN_SECONDS = 0.02
+# Seldom polls bring megabytes, which stay in memory only if they are read and sent in one turn.
+_TURN_SHARE_OF_POLL, _LONGEST_TURN_SECONDS = 0.15, 0.15
 _QUEUE_SECONDS = 0.005
 
 
@@ -90,6 +92,7 @@ class Session:
         self._semaphore, self._time, self._clock = semaphore, time, saved.reading.clock
         intervals = options.intervals(delivery.options.types)
         self._poll_seconds = intervals.poll_ms / 1000
+        self._turn_seconds = min(max(self._poll_seconds * _TURN_SHARE_OF_POLL, _TURN_SECONDS), _LONGEST_TURN_SECONDS)
         self._policy = WatermarkPolicy(intervals.settle_ms / 1000, info.tick_ns)
         with ExitStack() as stack:
             self.hold = hold = stack.enter_context(closing(holder.open(host)))
@@ -154,9 +157,11 @@ class Session:
         if not self._may_go_on():
             self.due = self.last_served + _QUEUE_SECONDS
             return
+        deadline = self.last_served + self._turn_seconds
         for pause in self._work:
             now = self._time.monotonic()
-            if not self._may_go_on() or pause is not None or self._sink.full or now - self.last_served > _TURN_SECONDS:
+            if not self._may_go_on() or pause is not None or self._sink.full or now > deadline:
+                self.engine.files.trim_caches(self.engine.watermark)
                 self.due = now + (pause or 0)
                 return
         self.stopped = True
@@ -166,6 +171,7 @@ class Session:
         deadline = self._time.monotonic() + _TURN_SECONDS
         while self._read_a_little() and self._time.monotonic() < deadline:
             pass
+        self.engine.files.trim_caches(self.engine.watermark)
 
     def update_backlog(self) -> None:
         self.hold.update(self._time.monotonic(), self._data)
