@@ -64,6 +64,7 @@ class Analyzer:
     # All that it remembers. It must stay small, and later releases must read it.
     _state: Any
     _state_type: ClassVar[type]
+    _zlib_strategy = zlib.Z_DEFAULT_STRATEGY
 
     def __init__(self, facts: CaptureFacts, saved: bytes | None) -> None:
         self.facts = facts
@@ -111,7 +112,8 @@ class Analyzer:
         return [retraction(each.type, each.suffix, each.fields["time_ns"]) for each in self.revisable()]
 
     def state(self) -> bytes:
-        return zlib.compress(msgpack.encode(self._state), 1)
+        compressor = zlib.compressobj(1, strategy=self._zlib_strategy)
+        return compressor.compress(msgpack.encode(self._state)) + compressor.flush()
 
 
 def by_period(times: Ints) -> Iterator[tuple[int, slice]]:

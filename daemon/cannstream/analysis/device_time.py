@@ -9,6 +9,7 @@ from statistics import median_low
 import numpy as np
 from msgspec import Struct, field
 
+from cannstream.events.arrays import differs_from_previous, stable_order
 from cannstream.events.roles import Role, is_on_main_stream, is_work
 from cannstream.events.table import Ints, Table
 
@@ -33,27 +34,36 @@ class Union(Struct):
     def add(self, begins: Ints, ends: Ints) -> None:
         if not len(ends):
             return
-        known = np.frombuffer(self.recent, "<i8").reshape(2, -1).cumsum(axis=1)
-        both = np.hstack([known, [begins, ends]])
+        known = np.frombuffer(self.recent, "<i8").reshape(2, -1)
+        count = known.shape[1]
+        both = np.empty((2, count + len(ends)), np.int64)
+        known.cumsum(axis=1, out=both[:, :count])
+        both[0, count:], both[1, count:] = begins, ends
         reached = np.maximum.accumulate(both[1])
         np.maximum(both[0, MAX_OVERLAPPED:], reached[:-MAX_OVERLAPPED], out=both[0, MAX_OVERLAPPED:])
+        # Those that were over before any new one began have no bearing on what is gained.
+        first = reached[:count].searchsorted(both[0, count:].min(), "right")
         marks = np.array(self.marks, np.int64).reshape(-1, 2)
-        gained = _covered(both, marks[:, 0]) - _covered(known, marks[:, 0])
+        gained = _covered(both[:, first:], marks[:, 0])
+        if first < count:
+            gained -= _covered(both[:, first:count], marks[:, 0])
         self.length += int(gained[-1])
         self.marks = list(zip(marks[:, 0].tolist(), (marks[:, 1] + gained[:-1]).tolist(), strict=True))
-        self.recent = np.diff(both[:, -MAX_OVERLAPPED:], prepend=0).tobytes()
+        recent = both[:, -MAX_OVERLAPPED:].copy()
+        recent[:, 1:] -= both[:, -MAX_OVERLAPPED:-1]
+        self.recent = recent.tobytes()
 
 
 def _covered(intervals: Ints, times: Ints) -> Ints:
     """The length of the union before each time, and then all of it."""
-    order = np.argsort(intervals[0], kind="stable")
-    begins, reached = intervals[0][order], np.maximum.accumulate(intervals[1][order])
-    begins[1:] = np.maximum(begins[1:], reached[:-1])
+    order = intervals[0].argsort(kind="stable")
+    begins, reached = intervals[0].take(order), np.maximum.accumulate(intervals[1].take(order))
+    np.maximum(begins[1:], reached[:-1], out=begins[1:])
     lengths = np.maximum(reached - begins, 0)
-    if not (len(times) and len(lengths)):
-        return np.full(len(times) + 1, lengths.sum())
-    so_far, last = lengths.cumsum(), np.maximum(np.searchsorted(begins, times) - 1, 0)
-    return np.append(so_far[last] - np.clip(reached[last] - times, 0, lengths[last]), so_far[-1])
+    if not len(times):
+        return np.array([lengths.sum()])
+    so_far, last = lengths.cumsum(), np.maximum(begins.searchsorted(times) - 1, 0)
+    return np.append(so_far[last] - (reached[last] - times).clip(0, lengths[last]), so_far[-1])
 
 
 class MainStreams(Struct):
@@ -68,18 +78,18 @@ class MainStreams(Struct):
         is_main = runs.details["hccl"].mapped(is_on_main_stream)
         # A graph's collective is launched once, so its executions are told apart by where its tasks start over.
         rows = np.flatnonzero(is_main | (in_graph & (runs.measures["role"] == int(Role.PLACEHOLDER))))
-        rows = rows[np.argsort(runs.numbers("stream_id")[rows], kind="stable")]
+        rows = rows[stable_order(runs.numbers("stream_id")[rows])]
         streams, launches = runs.numbers("stream_id")[rows], (runs.measures["call_begin_ns"] * is_main)[rows]
-        ends = (runs.numbers("time_ns") + runs.numbers("duration_ns"))[rows]
+        ends = runs.numbers("time_ns")[rows] + runs.numbers("duration_ns")[rows]
         own = np.array([launches, runs.numbers("task_id")[rows], ends])
-        before = np.roll(own, 1, axis=1)
-        firsts = np.flatnonzero(np.diff(streams, prepend=-1))
-        for first, last in zip(firsts.tolist(), np.roll(firsts - 1, -1).tolist(), strict=True):
+        before = np.empty_like(own)
+        before[:, 1:] = own[:, :-1]
+        for first, end in pairwise([*differs_from_previous(streams).nonzero()[0].tolist(), len(streams)]):
             before[:, first] = self.last.pop(int(streams[first]), (0, 0, 0))
-            self.last[int(streams[first])] = (int(own[0, last]), int(own[1, last]), int(own[2, last]))
+            self.last[int(streams[first])] = tuple(own[:, end - 1].tolist())
         while len(self.last) > _MAX_STREAMS:
             del self.last[min(self.last, key=lambda stream: self.last[stream][2])]
-        has_contexts = runs.templates.mapped(lambda template: "context_id" in template.fields)[rows]
+        has_contexts = runs.templates[rows].mapped(lambda template: "context_id" in template.fields)
         starts_over = in_graph[rows] & ~has_contexts & (own[1] <= before[1])
         previous_ends = np.zeros(len(runs), np.int64)
         previous_ends[rows] = before[2] * ((launches == before[0]) & ~starts_over)
@@ -99,15 +109,16 @@ class DeviceTime(Struct):
 
     def add(self, runs: Table, main_rows: Ints, previous_ends: Ints) -> None:
         begins, roles = runs.numbers("time_ns"), runs.measures["role"]
-        ends, works, computes = begins + runs.numbers("duration_ns"), is_work(roles), roles == int(Role.KERNEL)
+        ends, is_either = begins + runs.numbers("duration_ns"), roles == int(Role.KERNEL)
+        (works,), (computes,) = is_work(roles).nonzero(), is_either.nonzero()
         self.work.add(begins[works], ends[works])
         self.compute.add(begins[computes], ends[computes])
         # The gaps between a collective's tasks are part of it.
-        begins, is_either = begins.copy(), computes.copy()
+        begins = begins.copy()
         begins[main_rows] = np.where(previous_ends > 0, np.minimum(previous_ends, begins[main_rows]), begins[main_rows])
         is_either[main_rows] = True
         self.communication.add(begins[main_rows], ends[main_rows])
-        self.either.add(begins[is_either], ends[is_either])
+        self.either.add(begins.compress(is_either), ends.compress(is_either))
 
     def begin_step(self, time_ns: int) -> None:
         """Another step of the same range begins. No run so far may end after this time."""

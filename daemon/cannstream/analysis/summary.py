@@ -4,6 +4,7 @@ Steps are found on the host, which runs ahead of the device. On the device, a st
 execution that was launched in it. So runs wait until it is known which step launched them.
 """
 
+import zlib
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from typing import ClassVar, NamedTuple
@@ -75,6 +76,8 @@ class Summaries(Analyzer):
     emits = feed = "summary"
     _state: _SummariesState
     _state_type = _SummariesState
+    # The state is mostly small numbers, in which a search for repeats takes long and finds only their zeros.
+    _zlib_strategy = zlib.Z_RLE
 
     def __init__(self, facts: CaptureFacts, saved: bytes | None) -> None:
         super().__init__(facts, saved)

@@ -38,10 +38,11 @@ class _Layout(NamedTuple):
     kept: tuple[str, ...] = ()
 
     def other(self, key: Key) -> Key:
-        rest = (OTHER if name == "op_type" else None for name in self.keys)
-        return tuple(own if name in self.kept else o for name, own, o in zip(self.keys, key, rest, strict=True))
+        named = zip(self.keys, key, strict=True)
+        return tuple([own if name in self.kept else _OTHER_VALUES.get(name) for name, own in named])
 
 
+_OTHER_VALUES = {"op_type": OTHER}
 _LAYOUTS = {
     "operators": _Layout(("op_type",), ("count", "total_ns", *(f"{bound}_bound_ns" for bound in BOUNDS)), 160),
     "shapes": _Layout(("op_type", "shape"), ("count", "total_ns"), 64),
@@ -75,17 +76,15 @@ class Totals(Struct):
     sending: dict[Key, tuple[Key, int, int]] = {}
 
     def add(self, runs: Table, main_rows: Ints, previous_ends: Ints) -> None:
-        self._add_kernels(
-            runs.only(("duration_ns", "task", "op_name", "inputs")).where(runs.measures["role"] == int(Role.KERNEL))
-        )
+        self._add_kernels(runs, (runs.measures["role"] == int(Role.KERNEL)).nonzero()[0])
         parts = runs.details["hccl"].classified(_part)
         begins, lengths = runs.numbers("time_ns"), runs.numbers("duration_ns")
         # Each run adds to its collective the time since the run before it.
         added = np.where(previous_ends > 0, (begins + lengths)[main_rows] - previous_ends, lengths[main_rows])
-        pairs = paired(runs.details["task"][main_rows].classified(_name), parts[main_rows])
-        for (name, part), *figures in _summed(pairs, previous_ends == 0, np.maximum(added, 0)):
-            self._add("collectives", (name, part.group, part.rank, part.rank_size), *figures[1:])
-        plain = np.flatnonzero(~self._add_rdma(parts, begins, begins + lengths) & parts.mapped(_has_action))
+        pairs = paired(runs.details["task"][main_rows].classified(_name), parts[main_rows].classified(_member))
+        for (name, member), _, count, total_ns in _summed(pairs, previous_ends == 0, np.maximum(added, 0)):
+            self._add("collectives", (name, *member), count, total_ns)
+        (plain,) = (~self._add_rdma(parts, begins, begins + lengths) & parts.mapped(_has_action)).nonzero()
         for part, count, total_ns in _summed(parts[plain], lengths[plain]):
             if part.action == "copy":
                 self._add("links", (part.link, part.group, part.peer), count, total_ns, count * part.bytes)
@@ -104,12 +103,12 @@ class Totals(Struct):
                 return kernel_set | tables
             share *= 0.85
 
-    def _add_kernels(self, kernels: Table) -> None:
+    def _add_kernels(self, runs: Table, rows: Ints) -> None:
+        kernels = runs.only(("duration_ns", "task", "op_name", "inputs"))[rows]
         tasks, lengths = kernels.details["task"], kernels.numbers("duration_ns")
         names = with_names(tasks.classified(_name), kernels.details, _short)
-        bounds = kernels.templates.classified(_bound)
-        for (name, bound), count, total_ns in _summed(paired(names, bounds), lengths):
-            self._add("operators", (name,), count, total_ns, *(total_ns * (bound == each) for each in BOUNDS))
+        for (name, bound), count, total_ns in _summed(paired(names, kernels.templates.classified(_bound)), lengths):
+            self._add("operators", (name,), count, total_ns, *[total_ns * (bound == each) for each in BOUNDS])
         shapes = paired(tasks.classified(_own_shape), kernels.details["inputs"].classified(_shared_shape))
         for (name, (own, shared)), count, total_ns in _summed(paired(names, shapes), lengths):
             if shape := shared if own is None else own:
@@ -135,8 +134,8 @@ class Totals(Struct):
         return used
 
     def _add(self, table: str, key: Key, *figures: int) -> None:
-        rows = self.sums.setdefault(table, {})
-        if key not in rows and len(rows) >= MAX_KEYS:
+        rows = self.sums.get(table) or self.sums.setdefault(table, {})
+        if len(rows) >= MAX_KEYS and key not in rows:
             key = _OTHER_KEYS.get(table) or _LAYOUTS[table].other(key)
         rows[key] = _plus(rows.get(key), figures)
 
@@ -154,10 +153,11 @@ def _largest_first(row: tuple[Key, list[int]]) -> tuple[int, str]:
 def _columns(layout: _Layout, ranked: list[tuple[Key, list[int]]], share: float) -> Fields:
     shown, others = {}, dict[Key, list[int]]()
     for number, (key, figures) in enumerate(ranked):
-        if number < layout.rows * share and key != layout.other(key):
+        other = layout.other(key)
+        if number < layout.rows * share and key != other:
             shown[key] = figures
         else:
-            others[layout.other(key)] = _plus(others.get(layout.other(key)), figures)
+            others[other] = _plus(others.get(other), figures)
     columns = zip(*((*key, *figures) for key, figures in (shown | others).items()), strict=True)
     named = zip((*layout.keys, *layout.figures), columns, strict=True)
     return {name: list(column) for name, column in named if any(column) or not name.endswith("_bound_ns")}
@@ -169,7 +169,7 @@ def _summed(column: Choice[Any], *weights: Any) -> Iterator[tuple[Any, ...]]:
     np.minimum.at(firsts, column.index, np.arange(len(column.index)))
     sums = np.zeros((len(weights), len(column.values)), np.int64)
     for row, weight in zip(sums, weights, strict=True):
-        np.add.at(row, column.index, weight.astype(np.int64))
+        np.add.at(row, column.index, weight.astype(np.int64, copy=False))
     used = np.argsort(firsts)[: np.count_nonzero(counts)]
     values = (column.values[at] for at in used.tolist())
     return zip(values, counts[used].tolist(), *sums[:, used].tolist(), strict=True)
@@ -178,6 +178,10 @@ def _summed(column: Choice[Any], *weights: Any) -> Iterator[tuple[Any, ...]]:
 def _short(text: str) -> str:
     """Two long names that begin alike stay apart."""
     return text if len(text) <= MAX_NAME else f"{text[: MAX_NAME - 9]}…{zlib.crc32(text.encode()):08x}"
+
+
+def _member(part: _Part) -> Key:
+    return part.group, part.rank, part.rank_size
 
 
 def _has_action(part: _Part) -> bool:

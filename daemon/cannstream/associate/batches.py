@@ -17,7 +17,7 @@ import numpy as np
 from cannstream.associate.placement import FLIP_TASK, only_tasks
 from cannstream.associate.window import Source, Traits
 from cannstream.capture.records import LAST_PLACE, LAST_STAMP, Ints, Records
-from cannstream.events.arrays import differs_from_previous, extremes, unique
+from cannstream.events.arrays import differs_from_previous, extremes, stable_order, unique
 
 MAX_FLIPS = 200_000
 # Each race is decided by reading the tracks before it.
@@ -58,7 +58,7 @@ def by_stream(streams: Ints, wanted: Container[int] | None = None) -> Iterator[t
     """Each stream with its rows, in order. It costs one sort, however many streams there are."""
     if not len(streams) or (wanted is not None and not wanted):
         return
-    order = streams.argsort(kind="stable")
+    order = stable_order(streams)
     (starts,) = differs_from_previous(streams[order]).nonzero()
     bounds = pairwise([*starts.tolist(), len(order)])
     for stream, (start, end) in zip(streams[order[starts]].tolist(), bounds, strict=True):

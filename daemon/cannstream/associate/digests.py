@@ -1,7 +1,7 @@
 """64-bit digests of records, for many at once. Their weights are drawn at start, so they never leave the process."""
 
 import secrets
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,16 +14,22 @@ Digests = NDArray[np.uint64]
 _WEIGHTS, _STIRS = np.frombuffer(secrets.token_bytes(2 * 64 * 8), np.uint64).reshape(2, 64) | np.uint64(1)
 # NumPy would turn a scalar into an array at each use.
 _STIR, _SALT, _HALF, _UNDER_HALF = (np.array(n, np.uint64) for n in (0x9E3779B97F4A7C15, _STIRS[-1], 32, 29))
-# Up to this many words, a product of matrices is the quicker way.
+# Up to this many words, it is quicker to go a column at a time.
 _NARROW = 16
 
 
 def digest_words(words: NDArray[np.uint32], weights: Digests = _WEIGHTS) -> Digests:
     """One for each row of a matrix."""
     width = words.shape[1]
-    weights = weights[:width]
-    digests: Digests = words @ weights if width <= _NARROW else np.einsum("ij,j->i", words, weights, dtype=np.uint64)
-    return digests
+    if width > _NARROW:
+        return cast(Digests, np.einsum("ij,j->i", words, weights[:width], dtype=np.uint64))
+    return _weighed(words.T.astype(np.uint64, order="C"), weights)
+
+
+def _weighed(columns: Digests, weights: Digests) -> Digests:
+    """Overwrites `columns`. NumPy multiplies matrices of integers more slowly than this."""
+    columns *= weights[: len(columns), None]
+    return cast(Digests, np.add.reduce(columns))
 
 
 class FieldDigest:
@@ -48,8 +54,7 @@ def digest(*columns: NDArray[Any]) -> Digests:
     parts = np.array(columns, np.uint64)
     parts *= _STIRS[: len(columns), None]
     parts ^= parts >> _HALF
-    digests: Digests = _WEIGHTS[: len(columns)] @ parts
-    return digests
+    return _weighed(parts, _WEIGHTS)
 
 
 def scrambled(column: NDArray[Any]) -> Digests:

@@ -10,6 +10,7 @@ import numpy as np
 from cannstream.associate.details import NOTHING
 from cannstream.associate.paths import NONE, padded
 from cannstream.capture.records import Flags, Ints, Rows
+from cannstream.events.arrays import all_of
 from cannstream.events.choice import Choice, paired
 from cannstream.events.table import KEY, EventTemplate, Fields, Slot, Table, memoized, present
 
@@ -80,12 +81,15 @@ class Tasks:
         order, ordered = self._by_slot
         if not len(order):
             return np.full(len(wanted), NONE), np.zeros(len(wanted), bool)
-        at = np.searchsorted(ordered, wanted)
-        here, after = np.minimum(at, len(order) - 1), np.minimum(at + 1, len(order) - 1)
-        found = ordered[here] == wanted
-        has_record = (ordered[here] >> 16 == wanted >> 16) | (ordered[at - 1] >> 16 == wanted >> 16)
-        rows = np.where(found, order[here], NONE)
-        for run in np.flatnonzero(found & (after > here) & (ordered[after] == wanted)).tolist():
+        at = ordered.searchsorted(wanted)
+        here = ordered.take(at, mode="clip")
+        has_record = found = here == wanted
+        rows = order.take(at, mode="clip")
+        if not all_of(found):
+            has_record = (here >> 16 == wanted >> 16) | (ordered[at - 1] >> 16 == wanted >> 16)
+            rows[~found] = NONE
+        has_twin = found & (at + 1 < len(order)) & (ordered.take(at + 1, mode="clip") == wanted)
+        for run in has_twin.nonzero()[0].tolist():
             twins = order[at[run] : np.searchsorted(ordered, wanted[run], "right")]
             stamps = self.stamps[twins]
             launched = stamps[stamps <= started[run]]

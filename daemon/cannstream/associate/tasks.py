@@ -21,7 +21,7 @@ from cannstream.associate.rules import Namer, SpanKey
 from cannstream.associate.tensor_lists import tensors_in
 from cannstream.associate.view import View, event_keys
 from cannstream.capture.records import NO_ID, RUNTIME, TRACK, TRACK_WITH_LAUNCH, UNAGING, Flags, Ints, Records
-from cannstream.events.arrays import all_of, any_of, filled, unique
+from cannstream.events.arrays import all_of, any_of, extremes, filled, unique
 from cannstream.events.choice import Choice
 from cannstream.events.table import Column, Table
 
@@ -300,5 +300,6 @@ def _digest_context_lists(contexts: Records) -> Digests:
 
 def _digest_context_ids(contexts: Records) -> Digests:
     counts = contexts["count"]
-    ids = contexts["ids"] * (counts[:, None] > _CONTEXT_POSITIONS)
+    width = max(extremes(counts)[1], 1) if len(counts) else 1
+    ids = contexts["ids"][:, :width] * (counts[:, None] > _CONTEXT_POSITIONS[:width])
     return digest(digest_words(ids), counts + 1)

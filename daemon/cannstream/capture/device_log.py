@@ -29,12 +29,14 @@ _FIRST_CONTEXT_FUNCTION = 0x22
 def decode_edges(data: bytes, place: int, max_stamp: int) -> tuple[Records, Ints]:
     """The sound records, and where each ends."""
     raw, starts = cut_records(data, _RAW)
-    rows, function = np.zeros(len(raw), SPAN), raw["head"] & 0x3F
-    rows["level"], rows["type"], rows["thread"] = _ROLES[function], raw["head"] >> 10, raw["ids"]
+    heads, stamps = raw["head"].copy(), raw["stamp"].copy()
+    rows, function = np.zeros(len(raw), SPAN), heads & 0x3F
+    rows["level"] = levels = _ROLES.take(function)
+    rows["type"], rows["thread"] = heads >> 10, raw["ids"]
     rows["request"] = np.where(function >= _FIRST_CONTEXT_FUNCTION, raw["context"], np.uint32(NO_ID))
-    rows["begin"], rows["end"] = raw["stamp"], EDGE
-    sound = (rows["level"] == 0) | ((rows["begin"] > 0) & (rows["begin"] <= max_stamp))
-    return Records(rows, starts + place).where(sound), starts[sound] + 64
+    rows["begin"], rows["end"] = stamps, EDGE
+    records, sound = Records(rows, starts + place), (levels == 0) | ((stamps > 0) & (stamps <= max_stamp))
+    return (records, starts + 64) if sound.all() else (records.where(sound), starts[sound] + 64)
 
 
 def cut_records(data: bytes, layout: np.dtype[np.void]) -> tuple[Rows, Ints]:
@@ -72,26 +74,28 @@ def pair_runs(records: Records, open_before: OpenEdges) -> tuple[Records, OpenEd
     )
     is_start = np.concatenate([np.ones(len(carried), bool), edges["level"] == _START])
     keys = ids << 17 | contexts & 0x1FFFF
-    order = np.argsort(keys, kind="stable")
-    continues: Flags = np.append(keys[order][1:] == keys[order][:-1], False)[: len(order)]
-    closes = np.flatnonzero(continues[:-1] & is_start[order[:-1]] & ~is_start[order[1:]])
+    order = keys.argsort(kind="stable")
+    ordered, starts = keys.take(order), is_start.take(order)
+    continues: Flags = np.append(ordered[1:] == ordered[:-1], False)[: len(order)]
+    (closes,) = (continues[:-1] & starts[:-1] & ~starts[1:]).nonzero()
     start_of = np.full(len(order), -1)
-    start_of[order[closes + 1]] = order[closes]
-    ends = np.flatnonzero(start_of >= 0)
-    runs = edges.take(ends - len(carried))
-    runs.rows["begin"], runs.rows["end"] = stamps[start_of[ends]], np.maximum(stamps[ends], stamps[start_of[ends]])
+    start_of[order.take(closes + 1)] = order.take(closes)
+    (ends,) = (start_of >= 0).nonzero()
+    used, runs = start_of.take(ends), edges.take(ends - len(carried))
+    runs.rows["begin"] = begins = stamps.take(used)
+    runs.rows["end"] = np.maximum(stamps.take(ends), begins)
 
     def as_edges(rows: Ints) -> OpenEdges:
         columns = (column[rows].tolist() for column in (ids, contexts, stamps, places))
         return {(0, 0, words, context, 0): (stamp, at) for words, context, stamp, at in zip(*columns, strict=True)}
 
-    used = start_of[ends]
-    return runs, as_edges(np.sort(order[~continues & is_start[order]])), as_edges(used[used < len(carried)])
+    return runs, as_edges(np.sort(order[~continues & starts])), as_edges(used[used < len(carried)])
 
 
 def streams_and_tasks(runs: Records, *, expanded: bool) -> tuple[Ints, Ints]:
     """The device packs the two ids in one of several ways, which flag bits in the first word tell apart."""
-    first, second = runs["thread"].astype(np.int64) & 0xFFFF, runs["thread"].astype(np.int64) >> 16
+    words = runs["thread"].astype(np.int64)
+    first, second = words & 0xFFFF, words >> 16
     if expanded:
         plain = (runs["type"] == 3) | (runs["type"] == 4) | (first & 0x8000 == 0)
         return np.where(plain, first, second) & 0x7FFF, np.where(plain, second, second & 0x8000 | first & 0x7FFF)

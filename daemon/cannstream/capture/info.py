@@ -38,8 +38,10 @@ class Clock:
         ticks = stamps - self.anchor_stamp
         if self.tick_ns.is_integer() and self.tick_ns <= 1:
             return ticks + self.anchor_ns
-        elapsed: Ints = np.rint(np.clip(ticks * self.tick_ns, -(2.0**61), 2.0**61)).astype(np.int64)
-        return elapsed + self.anchor_ns
+        elapsed = ticks * self.tick_ns
+        ticks[...] = np.rint(elapsed.clip(-(2.0**61), 2.0**61, out=elapsed), out=elapsed)
+        ticks += self.anchor_ns
+        return ticks
 
     def at(self, stamp: int) -> int:
         ticks = stamp - self.anchor_stamp

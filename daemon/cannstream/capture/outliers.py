@@ -18,6 +18,8 @@ GAP_NS = 10 * 10**9
 _DISORDER_NS = 10**9
 # With this many distinct stamps beyond a gap, they are taken for the present, and all that follows is late.
 MAX_STRAYS = 16
+# Up to this many stamps are quicker to sort than to narrow down.
+_SHORT = 1024
 
 
 class Gap(NamedTuple):
@@ -37,6 +39,9 @@ class NewestStamps:
     def add(self, stream: str, records: Records, last_stamp: int) -> None:
         """Stamps above the stream's `last_stamp` are of records that were torn, or are not yet whole spans."""
         stamps = np.maximum(records.first, records.last) if records.rows.dtype is SPAN else records.first
+        # The highest are no lower than the last few, unless some of those are left out below.
+        if len(stamps) > _SHORT and 0 < min(tail := stamps[-MAX_STRAYS:].tolist()) <= max(tail) <= last_stamp:
+            stamps = stamps[stamps >= min(tail)]
         ordered = stamps.copy()
         ordered.sort()
         if ordered.size and not (ordered.item(0) > 0 and ordered.item(-1) <= last_stamp):

@@ -99,8 +99,8 @@ def _at_most(limit: int) -> Callable[[Rows], Flags]:
 
 
 def _contexts_fit(rows: Rows) -> Flags:
-    is_range = (rows["count"] == 2) & (rows["ids"][:, 0] <= rows["ids"][:, 1])
-    return np.where(rows["level"] == HCCL, is_range, rows["count"] <= 55)
+    counts, ids = rows["count"], rows["ids"]
+    return np.where(rows["level"] == HCCL, (counts == 2) & (ids[:, 0] <= ids[:, 1]), counts <= 55)
 
 
 def _tensors_fit(rows: Rows) -> Flags:
@@ -162,7 +162,10 @@ class Records:
             return parts[0] if parts else Records.none(tag)
         # As plain bytes, rows are copied whole and not field by field.
         rows = np.concatenate([part.rows.view(np.uint8) for part in parts]).view(LAYOUTS[tag])
-        return Records(rows, np.concatenate([part.places for part in parts]))
+        joined = Records(rows, np.concatenate([part.places for part in parts]))
+        for name in parts[0]._columns:
+            joined._columns[name] = np.concatenate([part[name] for part in parts])
+        return joined
 
     def __len__(self) -> int:
         return len(self.places)

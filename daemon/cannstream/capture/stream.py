@@ -16,7 +16,7 @@ BLOCK_BYTES = 8 * MAX_RECORD_BYTES
 MAX_SLICE_BYTES = 1 << 30
 _RUN_BYTES = 4 << 20
 # A stream keeps this many blocks, which hold a second of a busy job or some slices of a device's log.
-_FRESH_BLOCKS = 16
+_FRESH_BLOCKS = 24
 # Between a capture's turns its streams keep this many bytes at most, and of them this many once they are sent.
 _RESTING_BYTES, _SENT_BYTES = 2 << 20, 384 << 10
 _DEVICE_KINDS = {kind.tag: kind for kind in (DEVICE_LOG, COUNTERS, CLOCK_RATES)}

@@ -39,6 +39,12 @@ def differs_from_previous(column: NDArray[Any]) -> Flags:
     return differs
 
 
+def stable_order(column: Ints) -> Ints:
+    """As a stable `argsort`, which is several times as fast for numbers of 16 bits."""
+    lowest, highest = extremes(column) if len(column) else (0, 0)
+    return ((column - lowest).astype(np.uint16) if highest - lowest < 1 << 16 else column).argsort(kind="stable")
+
+
 def unique(column: NDArray[Any]) -> NDArray[Any]:
     """The distinct values, in order."""
     ordered = column.copy()
