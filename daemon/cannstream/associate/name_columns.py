@@ -18,7 +18,7 @@ from cannstream.associate.placement import Placement
 from cannstream.capture.enums import CORE_TYPE
 from cannstream.capture.names import Names
 from cannstream.capture.records import BASIC, NODE, SPAN, Flags, Ints
-from cannstream.events.arrays import distinct
+from cannstream.events.arrays import distinct, repeated_zero
 from cannstream.events.choice import Choice, Vocabulary
 from cannstream.events.roles import carries_collective
 from cannstream.events.table import SharedValue
@@ -30,7 +30,7 @@ _digest_item, _digest_name = FieldDigest(SPAN, "item"), FieldDigest(BASIC, "name
 
 
 def no_names(rows: int) -> Choice[SharedValue]:
-    return Choice(_NO_NAMES, np.zeros(rows, np.int64))
+    return Choice(_NO_NAMES, repeated_zero(rows))
 
 
 def _has_meaning(text: str) -> bool:

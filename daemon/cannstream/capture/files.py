@@ -18,8 +18,8 @@ from cannstream.capture.records import Ints, Records, least
 from cannstream.capture.slices import Listing, is_counter_file, list_slices
 from cannstream.capture.stream import BLOCK_BYTES, Stream
 
-# A long capture has many files. Listing them may take this share of the time at most.
-_LISTING_SHARE = 0.02
+# A long capture has many files. Listing them may take this share of the time at most, for each of a node's captures.
+_LISTING_SHARE = 0.005
 
 
 class Arrival(NamedTuple):

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from cannstream.capture.counters import CLOCK_RATES, COUNTERS, decode_clock_rates, decode_counters
@@ -18,7 +19,7 @@ _RUN_BYTES = 4 << 20
 # A stream keeps this many blocks, which hold a second of a busy job or some slices of a device's log.
 _FRESH_BLOCKS = 24
 # Between a capture's turns its streams keep this many bytes at most, and of them this many once they are sent.
-_RESTING_BYTES, _SENT_BYTES = 2 << 20, 384 << 10
+_RESTING_BYTES, _SENT_BYTES = 1 << 20, 384 << 10
 _DEVICE_KINDS = {kind.tag: kind for kind in (DEVICE_LOG, COUNTERS, CLOCK_RATES)}
 _DEVICE_DECODERS = {DEVICE_LOG.tag: decode_edges, COUNTERS.tag: decode_counters, CLOCK_RATES.tag: decode_clock_rates}
 
@@ -86,13 +87,14 @@ class Stream:
 
     def fetch(self, first_stamp: int, last_stamp: int, end: int, start: int = 0) -> Iterable[Records]:
         """The records of the blocks that overlap a range of stamps, as the stream stood when it ended at `end`."""
-        found = []
-        for block in self.index.overlapping(first_stamp, last_stamp, start, end):
-            records, kept_end = self.fresh.get(block.start, (None, 0))
+        blocks, found = self.index.overlapping(first_stamp, last_stamp, start, end), list[Records]()
+        while blocks:
+            block, (records, kept_end) = blocks[-1], self.fresh.get(blocks[-1].start, (None, 0))
             if records is None or block.coarse or not kept_end == block.end <= end:
-                return self._read_again(first_stamp, last_stamp, end, start)
+                return chain(self._read_again(first_stamp, last_stamp, min(end, block.end), start), reversed(found))
             found.append(records)
-        return found
+            blocks.pop()
+        return reversed(found)
 
     def _read_again(self, first_stamp: int, last_stamp: int, end: int, start: int) -> Iterator[Records]:
         blocks = self.index.overlapping(first_stamp, last_stamp, start, end)

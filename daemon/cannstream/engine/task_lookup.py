@@ -18,6 +18,7 @@ from cannstream.capture.records import LAST_STAMP, Ints, Records
 from cannstream.capture.stream import Stream
 from cannstream.engine import windows
 from cannstream.engine.capture_reader import Snapshot
+from cannstream.events.arrays import extremes
 from cannstream.events.table import Table
 
 _MAX_RECENT = 100_000
@@ -73,7 +74,7 @@ class TaskLookup:
         self._older: list[Tasks] = []
         # Track records that give no task, or were looked for in vain, by device.
         self._absent: set[tuple[int, int]] = set()
-        # By device, the stamp from which its latest runs looked among the recent tasks.
+        # By device, the stamp from which its next runs are likely to look among the recent tasks.
         self._since: dict[int, int] = {}
 
     def remember(self, table: Table) -> None:
@@ -130,7 +131,7 @@ class TaskLookup:
         """With the track records that were looked for in vain."""
         snapshot, extents = published.snapshot, published.extents
         tick_ns = snapshot.view.traits.tick_ns
-        since = self._since[device] = int(started.min()) - int(_QUEUE_NS / tick_ns)
+        since, self._since[device] = (stamp - int(_QUEUE_NS / tick_ns) for stamp in extremes(started))
         if sum(map(len, self._older)) > _MAX_OLDER or len(self._absent) > _MAX_ABSENT:
             self._older, self._absent = [], set()
         recent = [tasks for tasks in self._recent if tasks.stamps[-1] >= since and tasks.stamps[0] <= latest]

@@ -26,8 +26,9 @@ def first_window(
     # A small rest would cost as much in calls as a whole window, so it is not split off.
     if snapshot.prefix.bytes_ahead_of(after) > most + WINDOW_BYTES // 2:
         _, lasts, sizes = snapshot.prefix.ahead_of(after)
-        order = np.argsort(lasts)
-        until = min(limit, int(lasts[order[np.searchsorted(np.cumsum(sizes[order]), most)]]))
+        if sizes[lasts <= limit].sum() > most + WINDOW_BYTES // 2:
+            order = np.argsort(lasts)
+            until = int(lasts[order[np.searchsorted(np.cumsum(sizes[order]), most)]])
     while True:
         try:
             return until, work(Evaluation(snapshot.view, after, until))

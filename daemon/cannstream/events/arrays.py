@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
+_ZERO = bytes(8)
+
 
 def any_of(flags: Flags) -> bool:
     return len(flags) > 0 and bool(flags[flags.argmax()])
@@ -29,6 +31,11 @@ def filled(length: int, value: int) -> Ints:
     column = np.empty(length, np.int64)
     column.fill(value)
     return column
+
+
+def repeated_zero(length: int) -> Ints:
+    """A read-only column that takes no memory."""
+    return np.ndarray(length, np.int64, _ZERO, strides=0)
 
 
 def differs_from_previous(column: NDArray[Any]) -> Flags:
