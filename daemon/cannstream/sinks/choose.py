@@ -66,10 +66,11 @@ def _open_file(path: Path, encoding: str, append: bool, lock: int = fcntl.LOCK_E
     try:
         if stat.S_ISREG(os.fstat(descriptor).st_mode):
             _lock(descriptor, lock)
-            if not append:
-                os.ftruncate(descriptor, 0)
-            elif cut := repair_tail(descriptor, encoding):
+            if append and (cut := repair_tail(descriptor, encoding)):
                 log.warning("cut a half-written event (%d bytes) off the end of %r", cut, str(path))
+            # ext4 takes a file that was truncated, even an empty one, for a replacement and flushes it on close.
+            elif not append and os.fstat(descriptor).st_size:
+                os.ftruncate(descriptor, 0)
     except BaseException as error:
         os.close(descriptor)
         if isinstance(error, ForeignFile):
