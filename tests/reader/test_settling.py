@@ -1,6 +1,7 @@
 import json
 import random
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -85,3 +86,13 @@ def test_a_source_may_change_once_it_has_been_read(tmp_path, monkeypatch):
 def test_a_missing_file_cannot_be_settled(tmp_path):
     with pytest.raises(ReadError, match=r"cannot read .*gone: No such file"):
         list(read(tmp_path / "gone", settled=True))
+
+
+@pytest.mark.parametrize("count", [2, 200])
+def test_a_full_disk_is_an_error_and_never_fewer_events(tmp_path, monkeypatch, count):
+    monkeypatch.setattr(files, "CHUNK_BYTES", 200)
+    monkeypatch.setattr(line_settling, "_temporary_file", lambda: Path("/dev/full").open("r+b", buffering=0))  # noqa: SIM115
+    path = tmp_path / "events"
+    path.write_bytes(b"".join(line(number, 1) for number in range(count)))
+    with pytest.raises(ReadError, match="No space left on device"):
+        next(read(path, settled=True))

@@ -1,6 +1,6 @@
 """Settles JSON lines for little more than the cost of decoding them once.
 
-Most ids come only once. So the lines wait in a temporary file as they are, and only the rivals are settled one by one:
+Most ids come only once. So the lines wait in a temporary file, compressed, and only the rivals are settled one by one:
 the lines whose id may also be on another line. The others are decoded as they are given out.
 """
 
@@ -8,14 +8,19 @@ import os
 import pickle
 import re
 import tempfile
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from io import BytesIO
+from itertools import repeat
+from operator import itemgetter
 from typing import IO, NamedTuple, cast
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
+from zstandard import ZstdCompressor, ZstdDecompressor
 
 from cannstream.events.types import CLASSES, Event
 from cannstream.reader.checking import READABLE_VERSION, Skips, read_errors, typed
@@ -27,6 +32,8 @@ from cannstream.reader.settling import numbered_winners
 FILTER_WORDS = 1 << 21
 # Five parts of a hash each choose a bit in its word.
 _BIT_SHIFTS = np.arange(28, 58, 6)[:, np.newaxis]
+_QUICK_LEVEL = -5
+_MOST_UNWRITTEN = 4
 _DISK_FOLDER = "/var/tmp"
 
 _DECODERS = [msgspec.json.Decoder(known).decode for known in CLASSES.values()]
@@ -45,10 +52,9 @@ def settle_lines(name: str, values: Iterable[Located]) -> Iterator[Event]:
     skips = Skips(name)
     # Once a block this large has been freed, glibc reuses the batches' memory rather than mapping it anew for each.
     np.empty(8 * CHUNK_BYTES, np.uint8)
-    with read_errors(name), _temporary_file() as index_file, _temporary_file() as text_file:
-        spool = _Spool(index_file, text_file)
-        for _, number, value in values:
-            spool.add(value if isinstance(value, Lines) else Lines(number, [], cast(Unreadable, value)))
+    with read_errors(name), _temporary_file() as file:
+        spool = _Spool(file)
+        spool.fill(map(_as_lines, values))
         winners = numbered_winners(spool.rival_events())
         winner = next(winners, None)
         for batch, rivals in spool.batches():
@@ -74,6 +80,11 @@ def settle_lines(name: str, values: Iterable[Located]) -> Iterator[Event]:
                     yield winner[1]
                     winner = next(winners, None)
     skips.finish()
+
+
+def _as_lines(located: Located) -> Lines:
+    _, number, value = located
+    return value if isinstance(value, Lines) else Lines(number, [], cast(Unreadable, value))
 
 
 def _temporary_file() -> IO[bytes]:
@@ -127,12 +138,9 @@ def _types_and_ids(texts: list[bytes], text: bytes) -> tuple[list[bytes], list[b
     is_ascii = text.isascii()
     # Without escapes, a key has one spelling. If each line has it only in its opening, the rest need not be parsed.
     if is_ascii and b"\\" not in text and len(text) > 3 and _count_id_keys(text) == len(texts):
-        types, ids = [], []
-        for opening in filter(None, map(_match_opening, texts)):
-            types.append(opening[1])
-            ids.append(opening[2])
-        if len(ids) == len(texts):
-            return types, ids
+        openings = list(filter(None, map(_match_opening, texts)))
+        if len(openings) == len(texts):
+            return list(map(itemgetter(1), openings)), list(map(itemgetter(2), openings))
     heads = _heads(texts, is_ascii)
     types = [head.type.encode() if head.v == READABLE_VERSION and not head.retracted else b"" for head in heads]
     return types, [head.id.encode() for head in heads]
@@ -155,8 +163,12 @@ class _Filter:
         # Unlike `zeros`, this takes all its memory at once, rather than as the stream goes on.
         self._words = np.full(FILTER_WORDS, 0, np.int64)
 
-    def add(self, hashes: Hashes) -> None:
-        np.bitwise_or.at(self._words, *self._places(hashes))
+    def add(self, hashes: Hashes) -> Hashes:
+        """Returns those that it held before."""
+        words, bits = self._places(hashes)
+        held: Hashes = hashes[self._words[words] & bits == bits]
+        np.bitwise_or.at(self._words, words, bits)
+        return held
 
     def holds(self, hashes: Hashes) -> NDArray[np.bool_]:
         words, bits = self._places(hashes)
@@ -168,51 +180,63 @@ class _Filter:
 
 
 class _Batch(NamedTuple):
-    """Where some `Lines` wait, with each line's decoder and the hash of its id."""
+    """Some `Lines` as they wait, with each line's decoder and the hash of its id."""
 
     first: int
     problem: Unreadable | None
-    offset: int
-    size: int
     decoders: bytes
     hashes: bytes
+    text: bytes
 
 
 class _Spool:
     """Keeps lines on disk, and knows the rivals among them. Taking a line for a rival costs time, and nothing else."""
 
-    def __init__(self, index_file: IO[bytes], text_file: IO[bytes]) -> None:
-        self._index_file, self._text_file, self._count = index_file, text_file, 0
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._count = file, 0
         self._seen, self._repeated = _Filter(), _Filter()
+        self._compressor, self._decompressor = ZstdCompressor(_QUICK_LEVEL), ZstdDecompressor()
 
-    def add(self, lines: Lines) -> None:
+    def fill(self, parts: Iterable[Lines]) -> None:
+        """A second thread compresses and writes the batches, a few behind."""
+        with ThreadPoolExecutor(1) as writer:
+            writes: deque[Future[None]] = deque()
+            for lines in parts:
+                writes.append(writer.submit(self._write, self._noted(lines)))
+                if len(writes) > _MOST_UNWRITTEN:
+                    writes.popleft().result()
+            for write in writes:
+                write.result()
+
+    def _noted(self, lines: Lines) -> _Batch:
         text = b"".join(lines.texts)
         types, ids = _types_and_ids(lines.texts, text)
-        decoders = bytes([_DECODER_NUMBERS.get(name, _IRREGULAR) for name in types])
+        decoders = bytes(map(_DECODER_NUMBERS.get, types, repeat(_IRREGULAR)))
         hashes = _hashes(ids)
         ordered = np.sort(hashes)
-        repeated = [ordered[self._seen.holds(ordered)], ordered[1:][ordered[1:] == ordered[:-1]]]
+        repeated = [self._seen.add(hashes), ordered[1:][ordered[1:] == ordered[:-1]]]
         if _IRREGULAR in decoders:
             irregular = (index for index, decoder in enumerate(decoders) if decoder == _IRREGULAR)
             repeated.append(_hashes([event.id.encode() for index in irregular for event in _events(lines, index)]))
-        self._repeated.add(np.concatenate(repeated))
-        self._seen.add(hashes)
-        place = self._text_file.tell(), self._text_file.write(text)
-        pickle.dump(_Batch(lines.first, lines.problem, *place, decoders, hashes.tobytes()), self._index_file)
+        if any(map(len, repeated)):
+            self._repeated.add(np.concatenate(repeated))
+        return _Batch(lines.first, lines.problem, decoders, hashes.tobytes(), text)
+
+    def _write(self, batch: _Batch) -> None:
+        pickle.dump(batch._replace(text=self._compressor.compress(batch.text)), self._file)
         self._count += 1
 
     def batches(self) -> Iterator[tuple[_Batch, set[int]]]:
         """Each batch, with the indexes of its rivals."""
-        self._index_file.seek(0)
+        self._file.seek(0)
         for _ in range(self._count):
-            batch: _Batch = pickle.load(self._index_file)
+            batch: _Batch = pickle.load(self._file)
             is_irregular = np.frombuffer(batch.decoders, np.uint8) == _IRREGULAR
             is_rival = is_irregular | self._repeated.holds(np.frombuffer(batch.hashes, np.int64))
             yield batch, set(np.flatnonzero(is_rival).tolist())
 
     def lines(self, batch: _Batch) -> Lines:
-        self._text_file.seek(batch.offset)
-        return Lines(batch.first, BytesIO(self._text_file.read(batch.size)).readlines(), batch.problem)
+        return Lines(batch.first, BytesIO(self._decompressor.decompress(batch.text)).readlines(), batch.problem)
 
     def rival_events(self) -> Iterator[tuple[int, Event]]:
         """The rivals' events, each after its line's number."""
