@@ -23,3 +23,11 @@ def test_they_give_what_numpy_gives(length, dtype):
         assert (arrays.any_of(flags), arrays.all_of(flags)) == (flags.any(), flags.all())
     if length:
         assert arrays.extremes(column) == (column.min(), column.max())
+
+
+@pytest.mark.parametrize("spread", [0, 5, 2**16 - 1, 2**16, 2**64 - 1])
+@pytest.mark.parametrize("length", [0, 1, 500])
+def test_the_stable_order_holds_however_far_apart_the_values_are(length, spread):
+    lowest = -(2**63)
+    column = np.random.default_rng(length).choice([lowest, lowest + spread // 2, lowest + spread], length)
+    assert arrays.stable_order(column).tolist() == sorted(range(length), key=column.__getitem__)

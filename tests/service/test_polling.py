@@ -1,11 +1,16 @@
 """How often a busy capture is read, and what a reading may publish."""
 
+from collections import Counter
+from itertools import pairwise
+
 import pytest
 
 from cannstream.demo import records as r
 from cannstream.demo.writer import CaptureWriter, Origin
 from cannstream.engine.engine import Engine
 from cannstream.engine.options import EventOptions
+from cannstream.service.session import Session
+from cannstream.service.watchlist import Watchlist
 from support.manual_time import ManualDaemon
 from support.training import write_job
 
@@ -88,3 +93,25 @@ def test_a_task_does_not_settle_while_its_files_go_unread(tmp_path, monkeypatch)
         assert len(daemon.settled("task")) == 1
         daemon.advance(1)
         assert len(daemon.settled("task")) == 2
+
+
+def test_long_turns_hold_up_neither_housekeeping_nor_any_capture(tmp_path, monkeypatch):
+    turn, update_metrics, turns, housekeeping = Session.turn, Watchlist.update_metrics, Counter(), []
+
+    def long_turn(session):
+        turn(session)
+        turns[session] += 1
+        daemon.time.now += 0.15
+
+    with ManualDaemon(tmp_path) as daemon:
+        for number in range(16):
+            launch(CaptureWriter(daemon.watched / f"PROF_{number}"), 0)
+        daemon.advance(1)
+        monkeypatch.setattr(Session, "turn", long_turn)
+        monkeypatch.setattr(
+            Watchlist, "update_metrics", lambda own: housekeeping.append(daemon.time.now) or update_metrics(own)
+        )
+        daemon.advance(10)
+    assert max(later - earlier for earlier, later in pairwise(housekeeping)) < 1
+    assert len(turns) == 16
+    assert max(turns.values()) - min(turns.values()) <= 1

@@ -141,7 +141,7 @@ event_settings = together(
         "--slow-step-tasks",
         type=Number(int, 1, 10_000_000),
         default=EventOptions().slow_step_tasks,
-        help="The most tasks to send of each such step, and the most runs.",
+        help="With --slow-steps-per-hour, the most tasks to send of each such step, and the most runs.",
     ),
     origin_settings,
     ownership_settings,
