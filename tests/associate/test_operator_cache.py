@@ -57,3 +57,10 @@ def test_a_value_that_weighs_nothing_is_made_anew_for_each_window():
     for _ in range(3):
         maker.look_up(DIGESTS[:3])
     assert sorted(maker.made) == sorted([*DIGESTS[:3], 0, 0])
+
+
+def test_windows_that_keep_growing_do_not_take_the_cache_with_them():
+    maker = Maker(20)
+    for count in range(10, 300, 10):
+        maker.look_up(DIGESTS[:count])
+        assert len(maker.alive) <= 4 * 20

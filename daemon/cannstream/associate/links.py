@@ -11,7 +11,7 @@ from cannstream.associate.details import NOTHING
 from cannstream.associate.paths import NONE, padded
 from cannstream.capture.records import Flags, Ints, Rows
 from cannstream.events.arrays import all_of
-from cannstream.events.choice import Choice, paired
+from cannstream.events.choice import Choice, Vocabulary, paired
 from cannstream.events.table import KEY, EventTemplate, Fields, Slot, Table, memoized, present
 
 NO_CONTEXT = 0xFFFF
@@ -62,11 +62,16 @@ class Tasks:
         return self.numbers["stamp"]
 
     def take(self, rows: Ints) -> "Tasks":
+        """It keeps no other task's values alive, but for those in a vocabulary."""
         numbers = {name: column[rows] for name, column in self.numbers.items()}
-        return Tasks(self.keys.take(rows), numbers, {name: column[rows] for name, column in self.details.items()})
+        details = {
+            name: column[rows] if isinstance(column.values, Vocabulary) else column[rows].compact()
+            for name, column in self.details.items()
+        }
+        return Tasks(self.keys.take(rows), numbers, details)
 
     def compact(self) -> "Tasks":
-        """To be kept for long, with no hold on the values of other tasks."""
+        """To be kept for long, and so with no vocabulary."""
         return Tasks(self.keys, self.numbers, {name: column.compact() for name, column in self.details.items()})
 
     @cached_property

@@ -61,7 +61,8 @@ class _Generation(Generic[T]):
 class Cache(Generic[T]):
     """What each digest meant. When the weights pass the capacity, what was not used since the last time is dropped.
 
-    A value that weighs 0 is not kept. The windows in between share a vocabulary, unless they have such a value.
+    The windows in between share a vocabulary, but for those with a value that is not kept: one that weighs 0, or any
+    new one of a window that weighs more than twice the capacity.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -82,11 +83,11 @@ class Cache(Generic[T]):
         order = (sources * len(digests) + rows).argsort()
         older_from, new_from = sources[order].searchsorted([1, 2]).tolist()
         values, weights = make(rows[order[new_from:]])
-        fits = sum(weights) <= self._capacity
+        new_weight = sum(weights)
         self._older.put_before(values, weights, in_older[order[older_from:new_from]].tolist())
         self._recent.put_before(values, weights, in_recent[order[:older_from]].tolist())
         keys, index = digests[rows[order]], order.argsort()[index]
-        if fits:
+        if fits := new_weight <= self._capacity and sum(weights) <= 2 * self._capacity:
             self._keep(keys, values, weights, older_from)
         if fits and all(weights):
             return Choice(self._recent.values, self._recent.find(keys)[index])

@@ -104,6 +104,7 @@ class Daemon:
                 await asyncio.sleep(0)
             # The others come first next time, so that many long turns do not hold up housekeeping and the search.
             if self.health_state.last_turn > now + _HOUSEKEEPING_SECONDS and not self._sink.full:
+                housekeeping_is_due = True
                 break
         if housekeeping_is_due:
             self._next_housekeeping = now + _HOUSEKEEPING_SECONDS - now % _HOUSEKEEPING_SECONDS
