@@ -51,7 +51,7 @@ def test_summaries_keep_up_with_a_log_that_grows_a_little_at_a_time(tmp_path):
     assert max(delays) <= 4 * 10**9
 
 
-@pytest.mark.parametrize(("types", "checkpoints"), [(SUMMARIES_ONLY, 4), (DEFAULT_TYPES, 11)])
+@pytest.mark.parametrize(("types", "checkpoints"), [(SUMMARIES_ONLY, 3), (DEFAULT_TYPES, 11)])
 def test_checkpoints_are_further_apart(tmp_path, monkeypatch, types, checkpoints):
     checkpoint, times = Engine.checkpoint, []
     with ManualDaemon(tmp_path, events=EventOptions(types=types)) as daemon:

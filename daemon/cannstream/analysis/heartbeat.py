@@ -59,6 +59,9 @@ class Heartbeat:
             yield from self._follow(own)
 
     def tick(self, published_ns: int, quiet_seconds: float, *, caught_up: bool) -> list[AnalyzerOutput]:
+        held = None if self._is_due else self._held.get("hccl_op")
+        if held and quiet_seconds + max(published_ns - held[-1].numbers("time_ns")[-1], 0) / 1e9 < _PAUSE_SECONDS:
+            return []
         self._follow_held()
         latest_ns = max(self._latest_ns, self._host.graph_ns)
         is_paused = quiet_seconds + ((published_ns - latest_ns) / 1e9 if self._last_seqs else 0) >= _PAUSE_SECONDS

@@ -152,8 +152,9 @@ def _largest_first(row: tuple[Key, list[int]]) -> tuple[int, str]:
 
 def _columns(layout: _Layout, ranked: list[tuple[Key, list[int]]], share: float) -> Fields:
     shown, others = {}, dict[Key, list[int]]()
+    only_other = None if layout.kept else layout.other(layout.keys)
     for number, (key, figures) in enumerate(ranked):
-        other = layout.other(key)
+        other = only_other or layout.other(key)
         if number < layout.rows * share and key != other:
             shown[key] = figures
         else:

@@ -180,7 +180,7 @@ class CaptureFiles:
         has_grown, marked = False, self.listing.marked if modified_ns == self._listed_version else None
         for follower in self._followers.values():
             if thorough:
-                follower.check_holes(folder_changed=self._changed_since_check)
+                follower.check_holes(marked, folder_changed=self._changed_since_check)
             for records, size in follower.follow(now, None if finished else marked, finished=finished):
                 self.newest.add(follower.stream.name, records, follower.last_stamp)
                 has_grown = True

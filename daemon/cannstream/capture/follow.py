@@ -111,11 +111,11 @@ class Follower:
             if not self._leave_slice(number, following, version):
                 return
 
-    def check_holes(self, *, folder_changed: bool) -> None:
+    def check_holes(self, marked: Container[str] | None, *, folder_changed: bool) -> None:
         """Look again at what may have changed without a sign."""
         if self._version and self._version.size > self.cursor.end & OFFSET_MASK:
             self._version = None
-        elif folder_changed:
+        elif folder_changed and (marked is None or self.stream.file_at(self.cursor.end) in marked):
             self._note_if_closed()
         for start, end in self.cursor.doubts:
             numbers, first = self.stream.slices, self.stream.slice_of(start)

@@ -16,8 +16,8 @@ from cannstream.capture.records import KINDS, LAST_PLACE, LAST_STAMP, OFFSET_MAS
 BLOCK_BYTES = 8 * MAX_RECORD_BYTES
 MAX_SLICE_BYTES = 1 << 30
 _RUN_BYTES = 4 << 20
-# A stream keeps this many blocks, which hold a second of a busy job or some slices of a device's log.
-_FRESH_BLOCKS = 24
+# A stream keeps this many blocks, which hold a second of a busy job or two slices of a device's log.
+_FRESH_BLOCKS, _FRESH_LOG_BLOCKS = 24, 14
 # Between a capture's turns its streams keep this many bytes at most, and of them this many once they are sent.
 _RESTING_BYTES, _SENT_BYTES = 1 << 20, 384 << 10
 _DEVICE_KINDS = {kind.tag: kind for kind in (DEVICE_LOG, COUNTERS, CLOCK_RATES)}
@@ -122,7 +122,7 @@ class Stream:
 
     def keep(self, block: Block, records: Records, *, is_live: bool) -> None:
         self.fresh.pop(block.start, None)
-        while len(self.fresh) >= _FRESH_BLOCKS:
+        while len(self.fresh) >= (_FRESH_LOG_BLOCKS if self.kind is DEVICE_LOG else _FRESH_BLOCKS):
             del self.fresh[next(iter(self.fresh))]
         # In a backlog, reading full blocks again costs little beside the rest.
         if is_live or block.size < BLOCK_BYTES * 3 // 4:

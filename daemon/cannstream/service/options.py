@@ -17,7 +17,7 @@ class Intervals(NamedTuple):
 # A poll costs milliseconds however little it finds, so polls are as far apart as a quarter second of delay allows.
 QUICK = Intervals(settle_ms=25, poll_ms=130, checkpoint_ms=1000)
 # A late record has a whole poll's tasks worked out again, and a crash repeats few events.
-_UNHURRIED = Intervals(settle_ms=250, poll_ms=1000, checkpoint_ms=2500)
+_UNHURRIED = Intervals(settle_ms=250, poll_ms=1000, checkpoint_ms=5000)
 # These are made once a second at most, so quicker polls would bring them little sooner.
 _UNHURRIED_TYPES = frozenset({"capture", "step", "summary", "finding", "heartbeat", "hccl_run", "chosen_step"})
 
