@@ -1,10 +1,12 @@
 """What `cannstream.read(..., settled=True)` costs on a file of JSON lines, here and in a baseline."""
 
+import os
 import tempfile
 from itertools import islice
 from pathlib import Path
 
 from benchmarks.comparison import TIMES, Target, compared
+from benchmarks.installation import in_turn
 from benchmarks.measure import BenchmarkError, measure
 from benchmarks.workload import Workload
 
@@ -31,21 +33,25 @@ def reading(side, path):
 
 
 def settled_rows(options):
-    """Each side runs once, since the baseline is slow."""
     ours, baseline = options.installations
     capture = Workload("train", options.steps).capture(options.cache)
     with tempfile.TemporaryDirectory(dir=options.cache) as scratch:
         whole, part = Path(scratch, "whole.jsonl"), Path(scratch, "part.jsonl")
         measure([*ours.command, "replay", capture, "--types", "task", "--sink", whole])
-        (our_usage, tasks, our_last), (usage, count, last) = reading(ours, whole), reading(baseline, whole)
-        if (tasks, our_last) != (count, last) or tasks < Workload.least_tasks(capture):
-            raise BenchmarkError(f"settled reading gives {tasks:,} events here, {count:,} in the baseline, or others")
+        os.sync()  # Writing the file back is no part of either side's work.
+        usages, results = {ours: [], baseline: []}, set()
+        for _, side in in_turn(options.installations, options.runs):
+            usage, tasks, last = reading(side, whole)
+            usages[side].append(usage)
+            results.add((tasks, last))
+        if len(results) > 1 or tasks < Workload.least_tasks(capture):
+            raise BenchmarkError(f"settled readings disagree, or lack events: {sorted(results)}")
         with whole.open("rb") as lines, part.open("wb") as fewer:
             fewer.writelines(islice(lines, tasks // SHORTER))
-        small_usage, few, _ = reading(ours, part)
+        small_usages, (few, *_), _ = zip(*(reading(ours, part) for _ in range(options.runs)), strict=True)
 
-    work = f"`settled=True` ({tasks:,} tasks, one run)"
-    yield from compared(work, [[our_usage], [usage]], TIMES, dict.fromkeys(TIMES, Target(1 / TIMES_AS_FAST)))
+    work = f"`settled=True` ({tasks:,} tasks)"
+    yield from compared(work, usages.values(), TIMES, dict.fromkeys(TIMES, Target(1 / TIMES_AS_FAST)))
     work = f"{work}; the baseline is this installation on {few:,} tasks"
     memory = {"MB": lambda used: used.peak_bytes / 1e6}
-    yield from compared(work, [[our_usage], [small_usage]], memory, {"MB": Target(MAX_GROWTH)})
+    yield from compared(work, [usages[ours], small_usages], memory, {"MB": Target(MAX_GROWTH)})

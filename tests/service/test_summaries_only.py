@@ -48,7 +48,7 @@ def test_summaries_keep_up_with_a_log_that_grows_a_little_at_a_time(tmp_path):
 
     with ManualDaemon(tmp_path, events=EventOptions(types=SUMMARIES_ONLY)) as daemon:
         write_job(daemon.watched / "PROF", 24, marks_from=0, after_step=after_step)
-    assert max(delays) <= 4 * 10**9
+    assert max(delays) <= 2 * 10**9
 
 
 @pytest.mark.parametrize(("types", "checkpoints"), [(SUMMARIES_ONLY, 3), (DEFAULT_TYPES, 11)])

@@ -4,7 +4,7 @@ The host and each device have feeds of their own, since a device's log can come 
 Summaries have theirs, since they wait until the steps of their runs are known.
 
 Once a second, the analyzers may advance to where the first watermark was a second earlier. Files that have gone quiet
-are analyzed at once.
+are analyzed at once, and so are runs whose tasks had long to settle.
 """
 
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -147,6 +147,12 @@ class Analysis:
             feed.host.tick(watermark, at_once=at_once)
             if number is not None and number in devices:
                 feed.runs.tick(devices[number].sent, at_once=at_once)
+
+    def release_runs(self, devices: Mapping[int, Device]) -> None:
+        """Analyzers may take all runs that have been sent."""
+        for (_, number), feed in self._feeds.items():
+            if number is not None and number in devices:
+                feed.runs.tick(devices[number].sent, at_once=True)
 
     def advance(self, sources: Sources) -> Generator[None, None, bool]:
         """One range for each feed. Returns whether there may be more."""

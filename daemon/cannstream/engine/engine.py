@@ -52,9 +52,11 @@ class Engine:
         window_scale: int = 1,
         enter_data: Callable[[Folder], Folder] | None = None,
         prunes: bool = False,
+        settles_long: bool = False,
     ) -> None:
         """Larger windows are faster, but take more memory and keep other captures waiting."""
         self._info, self._saved, self._window_scale, self._prunes = info, saved, window_scale, prunes
+        self._settles_long = settles_long
         self._writer = writer = EventWriter(delivery, saved, observer, info.rank)
         analyzers = {name: kind for name, kind in ANALYZERS.items() if writer.wants(kind.emits)}
         self._chosen: ChosenSteps | None = None
@@ -192,6 +194,9 @@ class Engine:
         sources = self._sources()
         self._update_analysis()
         more = yield from self._devices.advance(sources.published, flush=flush)
+        # Runs that were flushed ahead of the host would be analyzed again when it goes on.
+        if more and self._settles_long and not flush:
+            self._analysis.release_runs(self._devices.found)
         more |= yield from self._analysis.advance(sources)
         if self._prunes:
             self._analysis.keep_points()

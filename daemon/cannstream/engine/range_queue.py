@@ -10,10 +10,8 @@ from typing import NamedTuple
 from cannstream.capture.records import LAST_STAMP
 from cannstream.events.table import Table
 
-# Besides its newest window, a queue holds this many rows. A host's row has about 30 bytes.
+# Besides its newest window, a queue holds this many rows, of about 30 bytes for the host and 110 for runs.
 MAX_QUEUED_ROWS = 150_000
-# A run's has over 100, so past this many they do not wait for the watermark. They may still wait for their step.
-_MOST_HELD_BACK_RUNS = 40_000
 
 
 class TableRange(NamedTuple):
@@ -57,9 +55,8 @@ class RangeQueue:
 
     @property
     def due_until(self) -> int:
-        """The watermark, or further if the queue is long."""
-        most = min(_MOST_HELD_BACK_RUNS, MAX_QUEUED_ROWS) if "run" in self.needs else MAX_QUEUED_ROWS
-        return max(self.watermark, self._ranges[len(self._ranges) // 2].until if self._rows() > most else 0)
+        """The watermark, or further if the next `add` would drop ranges."""
+        return max(self.watermark, self._ranges[len(self._ranges) // 2].until if self._rows() > MAX_QUEUED_ROWS else 0)
 
     def take(self, after: int, limit: int, read_again: ReadAgain) -> Generator[None, None, TableRange]:
         """As much as is at hand from `after` on, up to the end of the range that holds `limit`."""

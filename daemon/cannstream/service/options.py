@@ -13,6 +13,11 @@ class Intervals(NamedTuple):
     poll_ms: int
     checkpoint_ms: int
 
+    @property
+    def settles_long(self) -> bool:
+        """Whether tasks wait so long that their runs need not wait again for the analyzers."""
+        return self.settle_ms >= _UNHURRIED.settle_ms and self.poll_ms >= _UNHURRIED.poll_ms
+
 
 # A poll costs milliseconds however little it finds, so polls are as far apart as a quarter second of delay allows.
 QUICK = Intervals(settle_ms=25, poll_ms=130, checkpoint_ms=1000)

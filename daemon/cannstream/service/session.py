@@ -105,6 +105,7 @@ class Session:
                 metrics,
                 journals=journals,
                 prunes=options.keep_mb > 0,
+                settles_long=intervals.settles_long,
                 enter_data=hold.enter_data,
             )
             stack.callback(self.engine.close)
