@@ -76,7 +76,8 @@ class Totals(Struct):
     sending: dict[Key, tuple[Key, int, int]] = {}
 
     def add(self, runs: Table, main_rows: Ints, previous_ends: Ints) -> None:
-        self._add_kernels(runs, (runs.measures["role"] == int(Role.KERNEL)).nonzero()[0])
+        is_kernel = runs.measures["role"] == int(Role.KERNEL)
+        self._add_kernels(runs.only(("duration_ns", "task", "op_name", "inputs")).where(is_kernel))
         parts = runs.details["hccl"].classified(_part)
         begins, lengths = runs.numbers("time_ns"), runs.numbers("duration_ns")
         # Each run adds to its collective the time since the run before it.
@@ -98,13 +99,12 @@ class Totals(Struct):
         operators = "\n".join(sorted(str(name) for name, *_ in sums.get("operators", ())))
         kernel_set = {"kernel_set": zlib.crc32(operators.encode(errors="replace"))} if operators else {}
         while True:
-            tables = {name: _columns(_LAYOUTS[name], rows, share) for name, rows in ranked.items()}
+            tables = {name: _columns(name, rows, share) for name, rows in ranked.items()}
             if len(orjson.dumps(tables)) <= MAX_BYTES or share < 0.001:
                 return kernel_set | tables
             share *= 0.85
 
-    def _add_kernels(self, runs: Table, rows: Ints) -> None:
-        kernels = runs.only(("duration_ns", "task", "op_name", "inputs"))[rows]
+    def _add_kernels(self, kernels: Table) -> None:
         tasks, lengths = kernels.details["task"], kernels.numbers("duration_ns")
         names = with_names(tasks.classified(_name), kernels.details, _short)
         for (name, bound), count, total_ns in _summed(paired(names, kernels.templates.classified(_bound)), lengths):
@@ -134,9 +134,9 @@ class Totals(Struct):
         return used
 
     def _add(self, table: str, key: Key, *figures: int) -> None:
-        rows = self.sums.get(table) or self.sums.setdefault(table, {})
+        rows = self.sums.setdefault(table, {})
         if len(rows) >= MAX_KEYS and key not in rows:
-            key = _OTHER_KEYS.get(table) or _LAYOUTS[table].other(key)
+            key = _other_key(table, key)
         rows[key] = _plus(rows.get(key), figures)
 
 
@@ -150,11 +150,14 @@ def _largest_first(row: tuple[Key, list[int]]) -> tuple[int, str]:
     return -row[1][1], repr(row[0])
 
 
-def _columns(layout: _Layout, ranked: list[tuple[Key, list[int]]], share: float) -> Fields:
-    shown, others = {}, dict[Key, list[int]]()
-    only_other = None if layout.kept else layout.other(layout.keys)
+def _other_key(table: str, key: Key) -> Key:
+    return _OTHER_KEYS.get(table) or _LAYOUTS[table].other(key)
+
+
+def _columns(table: str, ranked: list[tuple[Key, list[int]]], share: float) -> Fields:
+    layout, shown, others = _LAYOUTS[table], {}, dict[Key, list[int]]()
     for number, (key, figures) in enumerate(ranked):
-        other = only_other or layout.other(key)
+        other = _other_key(table, key)
         if number < layout.rows * share and key != other:
             shown[key] = figures
         else:

@@ -99,8 +99,8 @@ def _at_most(limit: int) -> Callable[[Rows], Flags]:
 
 
 def _contexts_fit(rows: Rows) -> Flags:
-    counts, ids = rows["count"], rows["ids"]
-    return np.where(rows["level"] == HCCL, (counts == 2) & (ids[:, 0] <= ids[:, 1]), counts <= 55)
+    is_range = (rows["count"] == 2) & (rows["ids"][:, 0] <= rows["ids"][:, 1])
+    return np.where(rows["level"] == HCCL, is_range, rows["count"] <= 55)
 
 
 def _tensors_fit(rows: Rows) -> Flags:

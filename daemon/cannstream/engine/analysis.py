@@ -143,16 +143,14 @@ class Analysis:
 
     def tick(self, watermark: int, devices: Mapping[int, Device], *, at_once: bool = False) -> None:
         """About once a second. Analyzers may go as far as was published at the tick before, or `at_once` at this."""
-        for (_, number), feed in self._feeds.items():
+        for feed in self._feeds.values():
             feed.host.tick(watermark, at_once=at_once)
+        self.tick_runs(devices, at_once=at_once)
+
+    def tick_runs(self, devices: Mapping[int, Device], *, at_once: bool) -> None:
+        for (_, number), feed in self._feeds.items():
             if number is not None and number in devices:
                 feed.runs.tick(devices[number].sent, at_once=at_once)
-
-    def release_runs(self, devices: Mapping[int, Device]) -> None:
-        """Analyzers may take all runs that have been sent."""
-        for (_, number), feed in self._feeds.items():
-            if number is not None and number in devices:
-                feed.runs.tick(devices[number].sent, at_once=True)
 
     def advance(self, sources: Sources) -> Generator[None, None, bool]:
         """One range for each feed. Returns whether there may be more."""

@@ -196,7 +196,7 @@ class Engine:
         more = yield from self._devices.advance(sources.published, flush=flush)
         # Runs that were flushed ahead of the host would be analyzed again when it goes on.
         if more and self._settles_long and not flush:
-            self._analysis.release_runs(self._devices.found)
+            self._analysis.tick_runs(self._devices.found, at_once=True)
         more |= yield from self._analysis.advance(sources)
         if self._prunes:
             self._analysis.keep_points()

@@ -47,7 +47,7 @@ def differs_from_previous(column: NDArray[Any]) -> Flags:
 
 
 def stable_order(column: Ints) -> Ints:
-    """As a stable `argsort`, which is several times as fast for numbers of 16 bits."""
+    """As a stable `argsort`. Values that lie close together are sorted as 16 bits, which is several times as fast."""
     lowest, highest = extremes(column) if len(column) else (0, 0)
     return ((column - lowest).astype(np.uint16) if highest - lowest < 1 << 16 else column).argsort(kind="stable")
 

@@ -66,7 +66,7 @@ def operator_type(task: EventTemplate) -> str:
     It is `IN_COLUMN` if that name is in one. See `with_names`.
     """
     compute, call = task.fields.get("compute", {}), task.fields.get("api", {}).get("name", "")
-    if "hccl" in task.fields:
+    if is_communication(task):
         return operator_of(call) or UNKNOWN
     name = compute.get("op_type") or compute.get("op_name") or task.fields.get("kernel_name") or UNKNOWN
     return IN_COLUMN if isinstance(name, Slot) else str(name)

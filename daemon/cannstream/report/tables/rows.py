@@ -23,8 +23,7 @@ class Numbers(NamedTuple):
 
 
 def each(column: Choice[Any], function: Callable[[Any], T]) -> Choice[T]:
-    column = column.compact()
-    return Choice(list(map(function, column.values)), column.index)
+    return column.compact().each(function)
 
 
 def listed(column: Choice[T]) -> list[T]:
